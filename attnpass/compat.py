@@ -1,0 +1,208 @@
+"""The only importer of private torch modules, so that a torch upgrade is repaired in one place."""
+
+import contextlib
+import inspect
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+import torch._dynamo
+import torch._inductor.config
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.guards import install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._guards import TracingContext
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._sympy import functions as size_functions
+
+__all__ = [
+    "CustomGraphPass",
+    "FakeTensor",
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "tree_leaves",
+    "tree_map",
+    "unset_fake_temporarily",
+]
+
+Compiler = Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+ENCODER_LAYER = torch._transformer_encoder_layer_fwd
+NATIVE_MULTI_HEAD = torch._native_multi_head_attention
+
+# How to compute each function that torch's size expressions are made of.
+SIZE_OPERATORS: dict[type, Callable[..., Any]] = {
+    sympy.Add: operator.add,
+    sympy.Mul: operator.mul,
+    sympy.Max: torch.sym_max,
+    sympy.Min: torch.sym_min,
+    size_functions.Max: torch.sym_max,
+    size_functions.Min: torch.sym_min,
+    size_functions.FloorDiv: operator.floordiv,
+    size_functions.CleanDiv: operator.floordiv,
+    size_functions.Mod: operator.mod,
+    size_functions.PythonMod: operator.mod,
+}
+size_quotient = size_functions.FloorDiv
+
+
+def size_expr(size: int | torch.SymInt) -> sympy.Expr:
+    """A size as sympy sees it. Adds no guard."""
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def size_hint(size: sympy.Expr, fake_mode: FakeTensorMode) -> int:
+    """The size in the call being compiled. For choices of speed only: it adds no guard."""
+    shapes: Any = fake_mode.shape_env
+    return int(size.xreplace(shapes.backed_var_to_val) if size.free_symbols else size)
+
+
+def depends_on_data(tensor: torch.Tensor) -> bool:
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return bool(free_unbacked_symbols(tensor))
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether vmap, grad or another torch.func transform wraps the tensor."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def untransformed(tensor: torch.Tensor) -> torch.Tensor:
+    while is_transformed(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory."""
+    tensor = untransformed(tensor)
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def mutates(op: OpOverload | OpOverloadPacket) -> bool:
+    overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
+    return any(overload._schema.is_mutable and "out" not in overload._overloadname for overload in overloads)
+
+
+def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's arguments by their names in the schema, defaults included."""
+    schema = op._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in schema if argument.has_default_value()}
+    return {**defaults, **{argument.name: value for argument, value in zip(schema, args, strict=False)}, **kwargs}
+
+
+def sdpa_takes_cpu_flash(arguments: Mapping[str, Any]) -> bool:
+    """Whether eager SDPA would use its fused CPU kernel, by the conditions in ATen's sdp_utils_cpp.cpp."""
+    query, key, value, mask = (arguments[name] for name in ("query", "key", "value", "attn_mask"))
+    if query.device.type != "cpu" or not torch.backends.cuda.flash_sdp_enabled() or query.dim() != 4:
+        return False
+    shared = (0, 3) if arguments["enable_gqa"] else (0, 1, 3)
+    return (
+        all(t.dim() == 4 and size_expr(t.stride(3)) == 1 for t in (query, key, value))
+        and all(size_expr(t.size(dim)) == size_expr(query.size(dim)) for t in (key, value) for dim in shared)
+        and (mask is None or (mask.dim() in (2, 4) and not mask.requires_grad))
+    )
+
+
+@contextlib.contextmanager
+def faking(fake_mode: FakeTensorMode) -> Iterator[None]:
+    """Run ops on fake tensors as Dynamo does."""
+    with torch.inference_mode(False), fake_mode, enable_python_dispatcher():
+        yield
+
+
+def trace_before_autograd(function: Callable[..., Any], inputs: Sequence[Any]) -> torch.fx.GraphModule:
+    """Trace on fake tensors to ATen ops, with SDPA and the other composite ops left whole."""
+    return make_fx(function, pre_dispatch=True)(*inputs)
+
+
+@contextlib.contextmanager
+def autograd_inside_op() -> Iterator[None]:
+    """The dispatcher switches autograd off inside an operator; this switches it on again."""
+    keys = torch._C.DispatchKey
+    with contextlib.ExitStack() as stack:
+        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        stack.enter_context(torch.enable_grad())
+        yield
+
+
+def recompile_unless(still_valid: Callable[[], bool], description: str) -> None:
+    """Add a guard to the frame that Dynamo is compiling."""
+
+    def add(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _frame: still_valid(), [description], guard.user_stack)
+
+    if TracingContext.try_get() is not None:
+        install_guard(GlobalStateSource().make_guard(add))
+
+
+def backend_names() -> list[str]:
+    return torch._dynamo.list_backends(exclude_tags=())
+
+
+def named_compiler(name: str) -> Compiler:
+    compiler: Any = torch._dynamo.lookup_backend(name)
+    return compiler
+
+
+def inductor_option_names() -> list[str]:
+    return torch._inductor.list_options()
+
+
+def inductor_setting(name: str, options: Mapping[str, Any]) -> Any:
+    return options.get(name, getattr(torch._inductor.config, name))
+
+
+def inductor(mode: str | None, options: Mapping[str, Any]) -> Compiler:
+    """Stock torch.compile's own wrapper, which validates options and which torch_npu patches."""
+    compiler: Any = torch._TorchCompileInductorWrapper(mode, dict(options), None)
+    return compiler
+
+
+def captures_device_graphs(compiler: Compiler) -> bool:
+    return bool(getattr(compiler, "config", {}).get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs))
+
+
+def reset_device_graphs() -> None:
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    reset_cudagraph_trees()
+
+
+def cpp_compiler() -> str:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    return get_cpp_compiler()
+
+
+def uses_cxx11_abi() -> bool:
+    return torch._C._GLIBCXX_USE_CXX11_ABI
+
+
+def has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
+
+
+@contextlib.contextmanager
+def compiled_apart(model: Callable[..., Any], backend: Any, options: Mapping[str, Any]) -> Iterator[Callable[..., Any]]:
+    """torch.compile, clear of the recompile limit and the shape history of the user's own compilations."""
+    isolated = (
+        {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
+    )
+    limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), 1 << 20)
+    with torch._dynamo.config.patch(automatic_dynamic_shapes=False, **limits):
+        yield torch.compile(model, backend=backend, options=dict(options), **isolated)  # type: ignore[call-overload]

@@ -1,0 +1,253 @@
+"""Hand-written attention, found from its softmax.
+
+Everything is lifted as terms over the axes of the second product. Permutes, views and folded heads then
+show up only in the indices of those terms, which say what each axis means.
+"""
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import sympy
+import torch
+from torch.fx import Node
+
+from attnpass.errors import Declined
+from attnpass.find.operands import require_plain
+from attnpass.find.products import Product, as_product
+from attnpass.find.roles import Roles
+from attnpass.graph.nodes import (
+    argument,
+    as_number,
+    example,
+    is_torch_call,
+    reads_only_metadata,
+    torch_name,
+    written_by,
+)
+from attnpass.masks import pointwise
+from attnpass.masks.formula import Formula, Index, with_item
+from attnpass.masks.lift import Lifter, Origin
+from attnpass.masks.scores import Peeler, Scores
+from attnpass.masks.terms import Axis, Load, Op, Term, axes_in, leaves_in
+from attnpass.site import Site
+
+aten = torch.ops.aten
+_SOFTMAXES = ("softmax", "_softmax", "_safe_softmax", "special_softmax")
+
+
+def find(node: Node, lifter: Lifter) -> Site | None:
+    if torch_name(node) not in _SOFTMAXES or not isinstance(argument(node, 1, "dim"), int):
+        return None
+    carriers, second = _product_after(node, lifter)
+    if second is None:
+        return None
+    require_plain([node, second.node, *second.operands])
+    return _Match(node, second, carriers, lifter).site()
+
+
+def _product_after(softmax: Node, lifter: Lifter) -> tuple[set[Node], Product | None]:
+    """The nodes that carry the weights on, and the first product that takes them."""
+    carriers, pending = {softmax}, [softmax]
+    while pending:
+        for user in pending.pop(0).users:
+            if (product := as_product(user)) is not None:
+                return carriers, product
+            if user in carriers or user.op == "output" or reads_only_metadata(user) or len(carriers) > 32:
+                continue
+            if torch_name(user) == "dropout" or lifter.understands(user):
+                carriers.add(user)
+                pending.append(user)
+    return carriers, None
+
+
+def _under_casts(term: Term) -> Term:
+    while isinstance(term, Op) and term.signature.op is pointwise.CAST and term.signature.result.is_floating_point:
+        term = term.operands[0]
+    return term
+
+
+@dataclass(frozen=True)
+class _Factors:
+    """The first product at one element of the weights."""
+
+    product: Product
+    load: Load
+    query: Term
+    key: Term
+    feature: Axis
+
+
+class _Match:
+    def __init__(self, softmax: Node, second: Product, carriers: set[Node], lifter: Lifter) -> None:
+        self.softmax, self.second, self.lifter = softmax, second, lifter
+        self.side = 0 if second.operands[0] in carriers else 1
+        self.input: Node = argument(softmax, 0, "input")
+        self.logits = lifter.read(self.input, softmax).to(example(softmax).dtype)
+        self.dim = argument(softmax, 1, "dim") % max(len(self.logits.shape), 1)
+        self.dropout = 0.0
+
+    def site(self) -> Site | None:
+        second, lifter = self.second, self.lifter
+        if not self.logits.shape or not any(self._products_in(self.logits.at(self.logits.axes()))):
+            return None
+        weights = lifter.read(second.operands[self.side], second.node)
+        values = lifter.opaque(second.operands[1 - self.side], second.node).to(example(second.node).dtype)
+        roles = Roles(second, self.side, weights, values)
+        index = self._softmax_index(weights.at(roles.weight_index))
+        if index[self.dim] != roles.key.value or any(
+            roles.key in axes_in(i) for i in with_item(index, self.dim, sympy.S.Zero)
+        ):
+            raise Declined("The softmax is not over the keys that the second product sums over.")
+        if second.added is not None or second.alpha != 1:
+            raise Declined("The second product also scales or adds.")
+        factors, scores = self._first_product(self._logit(index), roles.key)
+        if factors is None:
+            return None
+        if self.dropout and math.prod(roles.weight_sizes) != math.prod(weights.shape):
+            raise Declined("Dropped weights are shared between heads.")
+        dtype = torch.promote_types(example(factors.product.node).dtype, values.dtype)
+        query = pointwise.as_float(factors.query, dtype)
+        if scores.factor is not None:
+            query = pointwise.as_float(pointwise.arithmetic(aten.mul.Tensor, query, scores.factor), dtype)
+        key, value = pointwise.as_float(factors.key, dtype), values.to(dtype).at(roles.value_index)
+        sinks = self._sinks(index, roles.key)
+        consumed = self._between(factors.product.node, [query, key, value, *scores.mask.terms, *filter(None, [sinks])])
+        layout = roles.assign([*index, *factors.load.indices], scores.mask.terms, key, value)
+        if layout is None:
+            return None
+        return Site(
+            lifter,
+            second.node,
+            "manual",
+            layout.axes,
+            dtype,
+            layout.operand(query, layout.axes.head, layout.axes.query, factors.feature),
+            layout.operand(key, layout.kv_head, layout.axes.key, factors.feature),
+            layout.operand(value, layout.kv_head, layout.axes.key, roles.feature),
+            layout.output,
+            scale=scores.scale,
+            mask=scores.mask.substituted(layout.renaming(layout.axes.head)),
+            given_mask=not scores.mask.is_empty,
+            softcap=scores.softcap,
+            sinks=None if sinks is None else layout.renamed(sinks, layout.axes.head),
+            dropout=self.dropout,
+            empty_rows="nan",
+            score_dtype=scores.masked_in if scores.masked_in and scores.masked_in.itemsize == 2 else None,
+            producers=lifter.producers(self.input),
+            consumed=consumed,
+        )
+
+    def _node_of(self, term: Term) -> Node | None:
+        """The node that a Load reads, if it does so before any write."""
+        origin = self.lifter.origins.get(term.leaf) if isinstance(term, Load) else None
+        return origin.node if isinstance(origin, Origin) and origin.after is None else None
+
+    def _products_in(self, term: Term) -> Iterator[tuple[Load, Product]]:
+        found = [(load, node) for load in term.atoms(Load) if (node := self._node_of(load)) is not None]
+        for load, node in sorted(found, key=lambda pair: (self.lifter.index.position[pair[1]], str(pair[0]))):
+            if (product := as_product(node)) is not None:
+                yield load, product
+
+    def _softmax_index(self, weight: Term) -> Index:
+        load = _under_casts(weight)
+        node = self._node_of(load)
+        if node is not None and torch_name(node) == "dropout" and not self.dropout and not written_by(node):
+            training = argument(node, 2, "training", node.kwargs.get("train", True))
+            self.dropout = as_number(argument(node, 1, "p", 0.5)) if training else 0.0
+            return self._softmax_index(self.lifter.read(argument(node, 0, "input"), node).at(load.indices))
+        if node is not self.softmax:
+            raise Declined("The weights are changed between the softmax and the second product.")
+        return tuple(load.indices)
+
+    def _logit(self, index: Index) -> Term:
+        """The softmax's input, less a subtraction of the row's maximum, which changes nothing."""
+        term = self.logits.at(index)
+        difference = _under_casts(term)
+        if not isinstance(difference, Op) or difference.signature.name != "sub" or difference.signature.keywords:
+            return term
+        logit, shift = difference.operands
+        if isinstance(shift, Op) and shift.signature.op is pointwise.DETACH:
+            shift = shift.operands[0]
+        node = self._node_of(shift)
+        if node is not None and (node.target, node.args[1:]) in ((operator.getitem, (0,)), (getattr, ("values",))):
+            node = argument(node, 0, "")
+        if node is None or torch_name(node) not in ("max", "amax"):
+            return term
+        source = self.lifter.read(argument(node, 0, "input"), node)
+        dims = [(self.dim - back,) for back in (0, len(index))]
+        dim = argument(node, 1, "dim")
+        same_rows = (
+            tuple(dim) if isinstance(dim, list | tuple) else (dim,)
+        ) in dims and source.shape == self.logits.shape
+        kept_dim = shift.indices == with_item(index, self.dim, sympy.S.Zero)
+        same_row = kept_dim or shift.indices == index[: self.dim] + index[self.dim + 1 :]
+        return logit if same_rows and same_row and source.at(index) == logit else term
+
+    def _first_product(self, logit: Term, key: Axis) -> tuple[_Factors | None, Scores]:
+        """With several products, as in relative attention, the others are a bias to the first that fits."""
+        reason = Declined("The scores do not come from one product of queries and keys.")
+        for load, product in self._products_in(logit):
+            try:
+                require_plain([product.node, *product.operands])
+                return self._factors(load, product, key), self._scores(logit, load, product, key)
+            except Declined as declined:
+                reason = declined
+        raise reason
+
+    def _factors(self, load: Load, product: Product, key: Axis) -> _Factors | None:
+        formulas = [self.lifter.opaque(x, product.node).to(example(product.node).dtype) for x in product.operands]
+        sizes = {f.shape[labels.index(product.summed)] for f, labels in zip(formulas, product.labels, strict=True)}
+        feature = Axis("d", max(sizes, key=lambda size: size != 1))
+        position = dict(zip(product.out, load.indices, strict=True)) | {product.summed: feature.value}
+        terms = [f.at([position[x] for x in labels]) for f, labels in zip(formulas, product.labels, strict=True)]
+        side = 0 if key in axes_in(terms[0]) else 1
+        if key in axes_in(terms[1 - side]):
+            raise Declined("Both factors of the scores differ from key to key.")
+        if _is_weight_matrix(example(product.operands[side])):
+            return None
+        return _Factors(product, load, terms[1 - side], terms[side], feature)
+
+    def _scores(self, logit: Term, load: Load, product: Product, key: Axis) -> Scores:
+        start = Scores(example(product.node).dtype, scale=product.alpha)
+        if product.added is not None:
+            added: Formula = self.lifter.read(product.added, product.node).to(start.dtype)
+            start = start.masked(
+                start.mask.plus(pointwise.arithmetic(aten.mul.Tensor, added.at(load.indices), product.beta))
+            )
+        scores = Peeler(load, start, self.lifter.value_of).peel(logit)
+        if scores.factor is not None and key in axes_in(scores.factor):
+            raise Declined("The scores are scaled by a factor that differs from key to key.")
+        return replace(scores, masked_in=None) if scores.mask.is_empty else scores
+
+    def _sinks(self, index: Index, key: Axis) -> Term | None:
+        extra = sympy.expand(self.logits.shape[self.dim] - key.size)
+        if extra not in (0, 1):
+            raise Declined("Only some of the softmax's weights reach the second product.")
+        return self._logit(with_item(index, self.dim, key.size)) if extra else None
+
+    def _between(self, first: Node, operands: Sequence[Term]) -> frozenset[Node]:
+        """The nodes from the first product to the second. Declines if anything else needs one of them."""
+        inside, pending = {first, self.second.node}, [first]
+        while pending:
+            for user in pending.pop().users:
+                if user in inside or reads_only_metadata(user):
+                    continue
+                if not is_torch_call(user):
+                    raise Declined("The attention weights or scores are also used elsewhere, or returned.")
+                inside.add(user)
+                pending.append(user)
+        bases = (self.lifter.index.aliases(x)[0] for node in inside for x in written_by(node))
+        if any(base not in inside for base in bases):
+            raise Declined("The attention weights or scores are also used elsewhere, or returned.")
+        origins = (self.lifter.origins[leaf] for term in operands for leaf in leaves_in(term))
+        if any(isinstance(origin, Origin) and origin.node in inside for origin in origins):
+            raise Declined("The mask or the values depend on the scores.")
+        return frozenset(inside)
+
+
+def _is_weight_matrix(tensor: torch.Tensor) -> bool:
+    """Scores against a learned matrix are a router's or a classifier's."""
+    base = tensor if tensor._base is None else tensor._base
+    return isinstance(base, torch.nn.Parameter) and base.dim() == 2

@@ -1,0 +1,1 @@
+"""Reading and editing a Dynamo graph. Nothing here knows about attention."""

@@ -1,0 +1,148 @@
+"""What a single node of a Dynamo graph is and does."""
+
+import operator
+import re
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import GraphModule, Node
+
+from attnpass import compat
+
+_WRITING_OPERATORS = {
+    f"i{name}"
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+} | {"imatmul", "setitem"}
+_TORCH_MODULES = {"torch", "torch.functional", "torch.nn.functional", "torch._tensor", "_operator"}
+_TORCH_MODULES |= {"torch._C._nn", "torch._C._special"}
+_METADATA_QUERIES = {"size", "sym_size", "dim", "numel", "sym_numel", "stride", "sym_stride", "is_contiguous"}
+
+
+def example(argument: Any) -> Any:
+    """The fake value that Dynamo recorded for a node, or for each node in a nested argument."""
+    return torch.fx.node.map_arg(argument, lambda node: node.meta.get("example_value"))
+
+
+def as_number(argument: Any) -> float:
+    """A float argument's value. A symbolic one is specialised."""
+    return float(example(argument))
+
+
+def shape_of(tensor: torch.Tensor) -> tuple[sympy.Expr, ...]:
+    return tuple(compat.size_expr(size) for size in tensor.shape)
+
+
+def is_plain(value: Any) -> bool:
+    """An ordinary dense tensor: no subclass, no nesting, no torch.func wrapper."""
+    return (
+        isinstance(value, compat.FakeTensor)
+        and value.layout == torch.strided
+        and not value.is_nested
+        and not compat.is_transformed(value)
+    )
+
+
+def name_of(node: Node) -> str:
+    """One name for the method, function, operator and ATen spellings of a call."""
+    if node.op == "call_method":
+        name = str(node.target)
+    elif node.op == "call_function":
+        name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "")
+    else:
+        return ""
+    return name[2:-2] if name.startswith("__") else name
+
+
+def is_torch_call(node: Node) -> bool:
+    """Whether the node is a call to torch's own tensor API, as opposed to code that we know nothing about."""
+    if node.op != "call_function":
+        return node.op == "call_method"
+    if isinstance(node.target, compat.OpOverload | compat.OpOverloadPacket):
+        return str(node.target).startswith("aten.")
+    return (
+        node.target is getattr
+        or getattr(node.target, "__module__", None) in _TORCH_MODULES
+        or getattr(node.target, "__objclass__", None) in torch.Tensor.__mro__
+    )
+
+
+def torch_name(node: Node) -> str:
+    return name_of(node) if is_torch_call(node) else ""
+
+
+def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
+    return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+
+
+def reads_only_metadata(node: Node) -> bool:
+    if node.target is getattr:
+        return node.args[1] in ("shape", "dtype", "device", "ndim")
+    return torch_name(node) in _METADATA_QUERIES
+
+
+def submodule(node: Node) -> GraphModule | None:
+    """The subgraph that a get_attr node names, if it names one."""
+    if node.op != "get_attr":
+        return None
+    value = operator.attrgetter(str(node.target))(node.graph.owning_module)
+    return value if isinstance(value, GraphModule) else None
+
+
+def written_by(node: Node) -> list[Node]:
+    """The operands that the node may change in place. Errs towards too many."""
+    if node.op not in ("call_function", "call_method", "call_module"):
+        return []
+    inputs, name = node.all_input_nodes, name_of(node)
+    if isinstance(node.target, compat.HigherOrderOperator):
+        bodies = [body for body in map(submodule, inputs) if body is not None]
+        writes = not bodies or any(written_by(inner) for body in bodies for inner in body.graph.nodes)
+        return inputs if writes else []
+    if not is_torch_call(node):
+        if isinstance(node.target, compat.OpOverload | compat.OpOverloadPacket):
+            return inputs if compat.mutates(node.target) else []
+        harmless = str(getattr(node.target, "__module__", "")).startswith(("torch._functorch", "torch._C.", "math"))
+        return [] if harmless and not name.endswith("_") else inputs
+    if node.kwargs.get("out") is not None:
+        return _nodes_in(node.kwargs["out"])
+    if name.endswith("_") and name not in ("and_", "or_", "not_"):
+        return _nodes_in(node.args[0] if node.args else inputs)
+    if name in _WRITING_OPERATORS or node.kwargs.get("inplace") or _passes_inplace(node):
+        return inputs[:1]
+    return inputs if name in ("batch_norm", "instance_norm") else []
+
+
+def _passes_inplace(node: Node) -> bool:
+    code = getattr(node.target, "__code__", None)
+    names = code.co_varnames[: code.co_argcount] if code else ()
+    return "inplace" in names and bool(argument(node, names.index("inplace"), "inplace"))
+
+
+def _nodes_in(nested: Any) -> list[Node]:
+    return [leaf for leaf in compat.tree_leaves(nested) if isinstance(leaf, Node)]
+
+
+class Source(str):
+    """Where a node stands in the user's code: `module.path (file:line)`."""
+
+    module: str
+    file: str
+    line: int
+
+    @classmethod
+    def of(cls, node: Node) -> "Source":
+        frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+        file, line = frames[-1] if frames else ("<unknown>", "0")
+        stack = list((node.meta.get("nn_module_stack") or {}).values())
+        module = _module_path(stack[-1][0]) if stack else ""
+        source = cls(f"{module} ({file}:{line})" if module else f"{file}:{line}")
+        source.module, source.file, source.line = module, file, int(line)
+        return source
+
+
+def _module_path(traced: str) -> str:
+    """`L['self']._modules['layers'][0].attn` becomes `layers.0.attn`."""
+    parts = re.findall(r"[^.\[\]'(), ]+", traced)
+    parts = [part for part in parts if part not in ("getattr", "_modules")]
+    parts = parts[1:] if parts[:1] in (["L"], ["G"]) else parts
+    return ".".join(parts[1:] if parts[:1] in (["self"], ["fn"]) else parts)

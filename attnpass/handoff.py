@@ -1,0 +1,94 @@
+"""Hands the rewritten graph to the next compiler, and keeps Inductor's own attention patterns off it."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Graph
+
+from attnpass import compat
+from attnpass.config import Config
+from attnpass.errors import ConfigError
+
+aten = torch.ops.aten
+
+
+@torch.library.custom_op("attnpass::pattern_barrier", mutates_args=())
+def _pattern_barrier(weights: torch.Tensor) -> torch.Tensor:
+    return weights.clone()
+
+
+_pattern_barrier.register_fake(torch.empty_like)
+_BARRIER = torch.ops.attnpass.pattern_barrier.default
+
+
+def _raise_barriers(graph: Graph) -> None:
+    """Every SDPA pattern runs from a softmax's division on to a product, so an op in between stops them all.
+
+    They change results: they ignore which axis the softmax is over, for one.
+    """
+    for division in graph.find_nodes(op="call_function", target=aten.div.Tensor):
+        if getattr(division.args[0], "target", None) is aten.exp.default:
+            with graph.inserting_after(division):
+                barrier = graph.call_function(_BARRIER, (division,))
+            barrier.meta.update(division.meta)
+            division.replace_all_uses_with(barrier, delete_user_cb=lambda user: user.target is not _BARRIER)
+
+
+def _lower_barriers(graph: Graph) -> None:
+    for barrier in graph.find_nodes(op="call_function", target=_BARRIER):
+        barrier.replace_all_uses_with(barrier.args[0])
+        graph.erase_node(barrier)
+
+
+@functools.cache
+def _source_hash() -> str:
+    """Our operators appear in Inductor's cache keys by name only, so their code goes in through the hooks."""
+    files = sorted(path for pattern in ("*.py", "*.h", "*.cpp") for path in Path(__file__).parent.rglob(pattern))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+class Hook(compat.CustomGraphPass):
+    """Runs `steps` in order, as one of Inductor's custom passes."""
+
+    def __init__(self, *steps: Callable[[Graph], object]) -> None:
+        self.steps = steps
+
+    def __call__(self, graph: Graph) -> None:
+        for step in self.steps:
+            step(graph)
+
+    def uuid(self) -> Any:
+        def identity(step: Any) -> Any:
+            if isinstance(step, compat.CustomGraphPass):
+                return step.uuid()
+            return step.__qualname__ if getattr(step, "__module__", "").startswith("attnpass.") else None
+
+        # A user's hook without an identity switches the caches off, as it does in stock torch.compile.
+        identities = [identity(step) for step in self.steps]
+        return None if None in identities else repr((_source_hash(), identities))
+
+
+def _users_hooks(name: str, config: Config) -> list[Callable[[Graph], object]]:
+    hooks = compat.inductor_setting(name, config.inductor)
+    return list(hooks) if isinstance(hooks, list | tuple) else [hooks] if hooks else []
+
+
+def next_compiler(config: Config, mode: str | None, default: str = "inductor") -> compat.Compiler:
+    name = config.compiler or default
+    if name == "attnpass":
+        raise ConfigError("Option 'compiler' names what runs after attnpass, so it cannot be attnpass itself.")
+    if name != "inductor":
+        return compat.named_compiler(name)
+    before, after = "joint_custom_pre_pass", "joint_custom_post_pass"
+    hooks = {
+        before: Hook(*_users_hooks(before, config), _raise_barriers),
+        after: Hook(_lower_barriers, *_users_hooks(after, config)),
+    }
+    try:
+        return compat.inductor(mode, {**config.inductor, **hooks})
+    except RuntimeError as error:
+        raise ConfigError(str(error)) from error

@@ -1,0 +1,27 @@
+"""The kernels of each device, best first."""
+
+from attnpass.lowering import cpu
+from attnpass.lowering.flex import FLEX
+from attnpass.lowering.kernel import Target
+from attnpass.lowering.sdpa import SDPA
+from attnpass.lowering.sliced import SLICED_SDPA
+
+# What any device can run. Slicing costs a host sync, so on an accelerator it waits to be asked for.
+TORCH_KERNELS = (FLEX, SDPA, SLICED_SDPA)
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("cpu", (cpu.CPU_FLASH, SLICED_SDPA, FLEX, SDPA)),
+        Target("cuda", TORCH_KERNELS),
+        Target("mps", TORCH_KERNELS),
+        Target("npu", TORCH_KERNELS),
+    )
+}
+
+
+def target_named(name: str) -> Target:
+    return TARGETS.get(name) or Target(name, TORCH_KERNELS)
+
+
+def kernel_names() -> set[str]:
+    return {kernel.name for target in TARGETS.values() for kernel in target.kernels}

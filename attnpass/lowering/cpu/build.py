@@ -1,0 +1,91 @@
+"""Builds csrc/ on first use, and keeps the library in the user's cache."""
+
+import functools
+import hashlib
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from attnpass import compat
+from attnpass.errors import AttnpassWarning, Declined
+
+SOURCES = Path(__file__).with_name("csrc")
+# torch's own choice, so ATEN_CPU_CAPABILITY narrows ours too. Other processors get 128-bit vectors.
+_VECTOR_FLAGS = {
+    "AVX2": ["-mavx2", "-mfma", "-mf16c"],
+    "AVX512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c", "-mprefer-vector-width=512"],
+}
+_loading = threading.Lock()
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("ATTNPASS_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "attnpass"
+
+
+def compiler_flags() -> list[str]:
+    return [
+        *("-std=c++20", "-O3", "-shared", "-fPIC", "-fvisibility=hidden"),
+        *("-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing"),
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(compat.uses_cxx11_abi())}",
+        *_VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), []),
+        *os.environ.get("ATTNPASS_CXXFLAGS", "").split(),
+    ]
+
+
+def built_library(flags: Sequence[str]) -> Path:
+    """The library for these flags, compiled if no process has done so yet."""
+    identity = hashlib.sha256(repr((flags, torch.__version__, torch.version.git_version, platform.machine())).encode())
+    identity.update(repr((sys.platform, platform.libc_ver())).encode())
+    for source in sorted(SOURCES.iterdir()):
+        identity.update(source.read_bytes())
+    library = cache_folder() / f"cpu_flash_{identity.hexdigest()[:20]}.so"
+    if library.exists():
+        return library
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(library.with_suffix(".lock")):
+        if not library.exists():
+            # Renamed into place, so that no process ever loads half a file.
+            with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+                _compile(flags, Path(folder) / library.name).replace(library)
+    return library
+
+
+def _compile(flags: Sequence[str], output: Path) -> Path:
+    root = Path(torch.__file__).parent
+    libraries = [f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"]
+    command = [compat.cpp_compiler(), *flags, "-isystem", str(root / "include"), str(SOURCES / "ops.cpp"), *libraries]
+    run = subprocess.run([*command, "-o", str(output)], capture_output=True, text=True, errors="replace", check=False)
+    if run.returncode:
+        errors = [line for line in run.stderr.splitlines() if "error" in line] or [run.stderr.strip()]
+        raise RuntimeError(f"{command[0]} exited with status {run.returncode}: {errors[0]}")
+    return output
+
+
+@functools.cache
+def _problem() -> str | None:
+    try:
+        torch.ops.load_library(str(built_library(compiler_flags())))
+    except (OSError, RuntimeError) as error:
+        problem = f"The native CPU kernel could not be built or loaded ({error})."
+        warnings.warn(f"{problem} attnpass uses its portable kernel instead.", AttnpassWarning, stacklevel=2)
+        return problem
+    return None
+
+
+def load() -> None:
+    """Make the operators callable, or raise Declined. A failure is warned of once."""
+    with _loading:
+        problem = _problem()
+    if problem:
+        raise Declined(problem)

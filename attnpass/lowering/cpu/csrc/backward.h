@@ -1,0 +1,151 @@
+// The backward pass for one block of queries. Weights are recomputed from each row's statistics.
+#pragma once
+
+#include "block.h"
+#include "hidden.h"
+#include "softmax.h"
+
+namespace attnpass {
+
+struct Gradients {
+  Strided out, log_sum_exp;  // given
+  Strided query;             // written once per row
+  // Added to, in float32. One thread owns each slice, which makes the sums deterministic.
+  Strided key, value, bias;
+  Strided row_dot;  // grad_out . out - grad_lse, from which the gradient of the sinks follows
+};
+
+class Backward : QueryBlock {
+ public:
+  Backward(const Problem& p, const Gradients& grad)
+      : QueryBlock(p), grad_(grad), hidden_(p), key_width_(round_up(p.key_size, kPanel)),
+        value_width_(round_up(p.value_size, kPanel)), grad_outs_(kBlock * p.value_size),
+        grad_queries_(kBlock * p.key_size), query_rows_(kBlock * key_width_), grad_out_rows_(kBlock * value_width_),
+        slopes_(kStep * kPanel), grad_weights_(kStep * kPanel), weights_(kStep * kBlock), grad_scores_(kStep * kBlock),
+        step_sums_(kStep * std::max(key_width_, value_width_)) {}
+
+  // `slice` picks the batch entry of grad.key and grad.value that this thread owns.
+  void run(int64_t b, int64_t h, int64_t block, int64_t slice) {
+    start(b, h, block);
+    const Mode mode = read_rows();
+    std::fill_n(+grad_queries_, panels_ * kPanel * p_.key_size, 0.f);
+    for (KeyWalk walk(p_, mode, b, h, block, low_bits(rows_)); walk.next();) {
+      const float* keys = keys_.of(walk);
+      const float* values = values_.of(walk);
+      for (int panel = 0; panel < panels_; ++panel) differentiate_panel(walk, mode, panel, keys, values);
+      add_to_keys(walk, weights_, grad_out_rows_, p_.value_size, grad_.value, slice);
+      add_to_keys(walk, grad_scores_, query_rows_, p_.key_size, grad_.key, slice);
+    }
+    write_rows(grad_queries_, p_.key_size, grad_.query, [&](int) { return p_.scale; });
+  }
+
+ private:
+  Mode read_rows() {
+    lay_across_lanes(grad_.out, p_.value_size, 1.f, grad_outs_);
+    hidden_.start(b_, h_, block_);
+    Mode mode = Mode::kVisible;
+    for (float* statistic : {row_max_, row_log_sum_, row_dot_}) std::fill_n(statistic, kBlock, 0.f);
+    for (int i = 0; i < rows_; ++i) {
+      const int64_t row = first_row_ + i, at = p_.row_max.offset(b_, h_, row);
+      float* query = query_rows_ + i * key_width_;
+      float* grad_out = grad_out_rows_ + i * value_width_;
+      p_.query.read(p_.query.offset(b_, h_, row), p_.key_size, query);
+      for (int64_t d = 0; d < key_width_; ++d) query[d] = d < p_.key_size ? query[d] * p_.scale : 0.f;
+      grad_.out.read(grad_.out.offset(b_, h_, row), p_.value_size, grad_out);
+      std::fill(grad_out + p_.value_size, grad_out + value_width_, 0.f);
+      const float* out = p_.out.row(p_.out.offset(b_, h_, row), p_.value_size, spare_);
+      double dot = grad_.log_sum_exp ? -*grad_.log_sum_exp.floats(at) : 0.f;
+      for (int64_t d = 0; d < p_.value_size; ++d) dot += grad_out[d] * out[d];
+      *grad_.row_dot.floats(at) = row_dot_[i] = dot;
+      row_max_[i] = *p_.row_max.floats(at), row_log_sum_[i] = *p_.row_log_sum.floats(at);
+      const bool empty = row_max_[i] == -kInf;
+      if (empty ? p_.empty_is_nan : hidden_.judge(row, row_max_[i]) != Verdict::kSettled) mode = Mode::kAsWritten;
+      if (empty) row_max_[i] = p_.empty_is_nan ? kNaN : 0.f;
+    }
+    return mode;
+  }
+
+  // Fills the panel's columns of weights_ and grad_scores_, and adds its share of the query's gradient.
+  void differentiate_panel(const KeyWalk& walk, Mode mode, int panel, const float* keys, const float* values) {
+    const Span span = span_of(walk, mode, panel);
+    const Panel weights{weights_ + panel * kPanel, kBlock}, grad_scores{grad_scores_ + panel * kPanel, kBlock};
+    for (int k = 0; k < walk.count; ++k) {
+      if (k >= span.first && k < span.first + span.count) continue;
+      std::fill_n(weights.row(k), kPanel, 0.f);
+      std::fill_n(grad_scores.row(k), kPanel, 0.f);
+    }
+    if (!span.count) return;
+    raw_scores(keys, span, panel);
+    for (int i = 0; p_.softcap && i < span.count * kPanel; i += kLanes) {
+      const Vec squashed = load(scores_ + i) * (1.f / p_.softcap);
+      store(slopes_ + i, 1.f - squashed * squashed);
+    }
+    mask_scores(walk, mode, span, panel);
+    multiply({values + span.first * p_.value_size, p_.value_size, 1}, panel_of(grad_outs_, p_.value_size, panel),
+             {grad_weights_}, span.count, p_.value_size);
+    if (p_.dropout || p_.softcap || grad_.bias) {
+      through_softmax<true>(walk, mode, span, panel, weights.from(span.first), grad_scores.from(span.first));
+    } else {
+      through_softmax<false>(walk, mode, span, panel, weights.from(span.first), grad_scores.from(span.first));
+    }
+    multiply_add({keys + span.first * p_.key_size, 1, p_.key_size}, grad_scores.from(span.first),
+                 panel_of(grad_queries_, p_.key_size, panel), p_.key_size, span.count);
+  }
+
+  template <bool Extras>
+  void through_softmax(const KeyWalk& walk, Mode mode, Span span, int panel, Panel weights, Panel grad_scores) {
+    const Dropout dropout(p_, b_, h_);
+    const bool as_written = mode == Mode::kAsWritten;
+    const bool cuts_hidden = span.hides && !(as_written && p_.hidden_adds_score);
+    const float *const scores = scores_, *const grad_weights = grad_weights_;
+    for (int v = 0; v < kPanelVecs; ++v) {
+      const int lane = v * kLanes, row = panel * kPanel + lane;
+      const Vec row_max = load(row_max_ + row), log_sum = load(row_log_sum_ + row), dot = load(row_dot_ + row);
+      for (int k = 0; k < span.count; ++k) {
+        const int i = k * kPanel + lane;
+        const Vec weight = exp_nonpositive(load(scores + i) - row_max - log_sum);
+        const Vec kept = Extras && p_.dropout ? dropout_factor(dropout, walk.keys[span.first + k], panel, v) : splat(1.f);
+        Vec grad = weight * (load(grad_weights + i) * kept - dot);
+        const Flags on = shown(walk.words[span.first + k], panel, v);
+        if (Extras && grad_.bias) {
+          add_to_bias(row, walk.keys[span.first + k], as_written && p_.hidden_adds_bias ? grad : on ? grad : Vec{});
+        }
+        if (Extras && p_.softcap) grad *= load(slopes_ + i);
+        store(weights.row(k) + lane, weight * kept);
+        store(grad_scores.row(k) + lane, cuts_hidden ? (on ? grad : Vec{}) : grad);
+      }
+    }
+  }
+
+  void add_to_bias(int row, int32_t key, Vec grad) const {
+    float* to = grad_.bias.floats(grad_.bias.offset(b_, h_, first_row_ + row) + key * grad_.bias.column_stride);
+    for (int lane = 0; lane < std::min(kLanes, rows_ - row); ++lane) to[lane * grad_.bias.row_stride] += grad[lane];
+  }
+
+  // to[key] += the sum over the block's rows of factors[key][row] * rows[row]
+  void add_to_keys(const KeyWalk& walk, const float* factors, float* rows, int64_t size, const Strided& to, int64_t slice) {
+    const int64_t width = round_up(size, kPanel), head = to.offset(slice, p_.kv_head(h_), 0);
+    const bool in_place = width == size && walk.adjacent();
+    for (int64_t d = 0; d < width; d += kPanel) {
+      if (in_place) {
+        float* corner = to.floats(head + walk.keys[0] * to.row_stride + d);
+        multiply_add({factors, kBlock, 1}, {rows + d, width}, {corner, to.row_stride}, walk.count, rows_);
+      } else {
+        multiply({factors, kBlock, 1}, {rows + d, width}, {step_sums_ + d, width}, walk.count, rows_);
+      }
+    }
+    for (int k = 0; !in_place && k < walk.count; ++k) {
+      float* __restrict total = to.floats(head + walk.keys[k] * to.row_stride);
+      const float* __restrict added = step_sums_ + k * width;
+      for (int64_t d = 0; d < size; ++d) total[d] += added[d];
+    }
+  }
+
+  const Gradients& grad_;
+  HiddenKeys hidden_;
+  int64_t key_width_, value_width_;
+  Scratch grad_outs_, grad_queries_, query_rows_, grad_out_rows_, slopes_, grad_weights_, weights_, grad_scores_, step_sums_;
+  float row_max_[kBlock], row_log_sum_[kBlock], row_dot_[kBlock];
+};
+
+}  // namespace attnpass

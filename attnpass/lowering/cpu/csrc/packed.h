@@ -1,0 +1,57 @@
+// One head's K or V as adjacent float32 rows.
+//
+// Models hand over heads interleaved by token. Rows that far apart evict each other from the cache and
+// the TLB, so each thread copies the rows that it visits, once for all the blocks of a head.
+#pragma once
+
+#include <bit>
+#include <vector>
+
+#include "keys.h"
+
+namespace attnpass {
+
+class PackedRows {
+ public:
+  PackedRows(const Strided& from, int64_t keys, int64_t size)
+      : from_(from), size_(size), in_place_(from.has_float_rows() && from.row_stride == size),
+        slots_(in_place_ ? 0 : std::min<int64_t>(std::bit_ceil<uint64_t>(keys), kMostRows)), held_(slots_, -1),
+        rows_(std::min(slots_, keys) * size), scattered_(kStep * size) {}
+
+  void turn_to(int64_t b, int64_t kv_head) {
+    const int64_t head = from_.offset(b, kv_head, 0);
+    if (head != head_) std::fill(held_.begin(), held_.end(), -1);
+    head_ = head;
+  }
+
+  const float* of(const KeyWalk& walk) {
+    const int32_t first = walk.keys[0];
+    for (int k = 0; !in_place_ && walk.adjacent() && k < walk.count; ++k) row(first + k);
+    if (walk.adjacent() && (in_place_ || slot(first) + walk.count <= slots_)) return row(first);
+    for (int k = 0; k < walk.count; ++k) std::copy_n(row(walk.keys[k]), size_, scattered_ + k * size_);
+    return scattered_;
+  }
+
+ private:
+  // Bounds each thread's memory. Longer heads wrap around, which still serves a sliding window.
+  static constexpr int64_t kMostRows = 8192;
+
+  int64_t slot(int32_t key) const { return key & (slots_ - 1); }
+
+  ATTNPASS_INLINE const float* row(int32_t key) {
+    if (in_place_) return from_.floats(head_ + key * size_);
+    float* packed = rows_ + slot(key) * size_;
+    if (held_[slot(key)] != key) from_.read(head_ + key * from_.row_stride, size_, packed);
+    held_[slot(key)] = key;
+    return packed;
+  }
+
+  const Strided& from_;
+  int64_t size_;
+  bool in_place_;
+  int64_t slots_, head_ = -1;
+  std::vector<int32_t> held_;
+  Scratch rows_, scattered_;
+};
+
+}  // namespace attnpass

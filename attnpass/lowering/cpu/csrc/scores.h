@@ -1,0 +1,82 @@
+// One attention call, and what happens to a score between the product and the softmax.
+#pragma once
+
+#include <cmath>
+
+#include "plan.h"
+
+namespace attnpass {
+
+struct Problem {
+  int64_t batches, heads, kv_heads, queries, keys, key_size, value_size;
+  Strided query, key, value, bias, sinks;
+  Strided out, row_max, row_log_sum;  // a row's log-sum-exp, in two parts so that a huge maximum cannot absorb the sum
+  Plan plan;
+  float scale, softcap, fill, dropout;
+  // A hidden key's score is `fill`, plus each of these two terms that is set.
+  bool hidden_adds_score, hidden_adds_bias;
+  bool empty_is_nan;
+  Dtype score_dtype;
+  uint64_t seed;
+
+  int64_t kv_head(int64_t h) const { return h / (heads / kv_heads); }
+  int64_t blocks() const { return ceil_div(queries, kBlock); }
+  BiasSummary summary(int64_t b, int64_t h, int64_t block) const {
+    return plan ? plan.summary(b, h, block) : BiasSummary{kInf, -kInf, 0.f, 0.f};
+  }
+  float sink(int64_t b, int64_t h, int64_t row) const { return sinks ? *sinks.floats(sinks.offset(b, h, row)) : -kInf; }
+};
+
+// kVisible leaves hidden and faint keys out. kAsWritten visits every key with the score that eager gives
+// it, and serves the rows in which those keys may have weight.
+enum class Mode { kVisible, kAsWritten };
+
+ATTNPASS_INLINE Vec capped(const Problem& p, Vec score) { return tanh(score * (1.f / p.softcap)) * p.softcap; }
+
+// In 16 bits a large fill swallows the score, or overflows, and that decides what an empty row gives.
+inline Vec rounded_if_faint(const Problem& p, Vec score) {
+  with_element_type(p.score_dtype, [&](auto element) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (score[lane] < kFaint) score[lane] = static_cast<float>(static_cast<decltype(element)>(score[lane]));
+    }
+  });
+  return score;
+}
+
+ATTNPASS_INLINE Vec masked(const Problem& p, Mode mode, Vec score, Vec bias, Flags shown) {
+  const Vec biased = bias == -kInf ? bias : score + bias;
+  if (mode == Mode::kVisible) return shown ? biased : splat(-kInf);
+  const Vec added = p.hidden_adds_bias ? bias + p.fill : splat(p.fill);
+  const Vec hidden = p.hidden_adds_score ? (added == -kInf ? added : score + added) : added;
+  const Vec result = shown ? biased : hidden;
+  return p.score_dtype == Dtype::kFloat32 ? result : rounded_if_faint(p, result);
+}
+
+// Dropout is a hash of the position, so that backward sees the same choice without storing it.
+class Dropout {
+ public:
+  Dropout(const Problem& p, int64_t b, int64_t h)
+      : threshold_(static_cast<uint32_t>(std::min(p.dropout * 4294967296.0, 4294967295.0))),
+        gain_(p.dropout < 1.f ? 1.f / (1.f - p.dropout) : 0.f) {
+    const uint64_t stream = (p.seed + b * p.heads + h) * 0x9e3779b97f4a7c15ull;
+    row_seed_ = stream >> 32, key_seed_ = mix(static_cast<uint32_t>(stream));
+  }
+
+  // Zero for a dropped weight, 1 / (1 - p) for the others.
+  ATTNPASS_INLINE Vec factor(UintVec rows, UintVec keys) const {
+    return mix(mix(rows + row_seed_) ^ (keys * 0x9e3779b1u + key_seed_)) >= threshold_ ? splat(gain_) : Vec{};
+  }
+
+ private:
+  template <class T>
+  static ATTNPASS_INLINE T mix(T x) {
+    x = (x ^ (x >> 16)) * 0x85ebca6bu;
+    x = (x ^ (x >> 13)) * 0xc2b2ae35u;
+    return x ^ (x >> 16);
+  }
+
+  uint32_t threshold_, row_seed_, key_seed_;
+  float gain_;
+};
+
+}  // namespace attnpass

@@ -1,0 +1,58 @@
+"""Lowers a site to the C++ flash attention in csrc/."""
+
+import platform
+import sys
+
+import torch
+
+from attnpass import compat
+from attnpass.errors import Declined
+from attnpass.lowering import planned
+from attnpass.lowering.cpu import build, ops
+from attnpass.lowering.kernel import Attended, Kernel
+from attnpass.masks.emit import Emitter
+from attnpass.site import Site
+
+MAX_LENGTH = 1 << 24
+
+
+def check(site: Site, requested: bool) -> None:
+    if site.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise Declined(f"The kernel computes in float32, which is too narrow for {site.dtype}.")
+    if max(planned.hint(site, axis.size) for axis in site.axes[2:]) > MAX_LENGTH:
+        raise Declined(f"The sequence is longer than {MAX_LENGTH} tokens.")
+    if not requested and _torch_has_matrix_units(site.dtype) and not site.dropout:
+        raise Declined("torch's own kernel can use this processor's matrix units.")
+    planned.check_plannable(site, requested)
+    build.load()
+
+
+def _torch_has_matrix_units(dtype: torch.dtype) -> bool:
+    apple_silicon = sys.platform == "darwin" and platform.machine() == "arm64"
+    return apple_silicon if dtype == torch.float32 else dtype == torch.bfloat16 and compat.has_amx()
+
+
+def emit(site: Site, emitter: Emitter) -> Attended:
+    call = emitter.call
+    inputs = planned.plan_inputs(site, emitter)
+    plan = planned.shared_plan(site, emitter, inputs, ops.plan) if inputs.code or inputs.bias else None
+    seed = call(torch.randint, 1 << 62, (1,), device="cpu") if site.dropout else None
+    results = call(
+        ops.attend_differentiable if site.differentiable else ops.attend,
+        *(emitter.whole(x.term, x.axes) for x in (site.query, site.key, site.value)),
+        inputs.bias,
+        planned.sinks(site, emitter),
+        plan,
+        seed,
+        site.scale,
+        site.softcap,
+        site.mask.fill,
+        site.dropout,
+        planned.flags(site, inputs),
+    )
+    return planned.attended(site, emitter, results)
+
+
+CPU_FLASH = Kernel(
+    "cpu_flash", "Flash attention in C++ that visits only the visible keys.", check, emit, reads_mask_values=True
+)

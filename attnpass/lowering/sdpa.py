@@ -1,0 +1,99 @@
+"""One call of torch's SDPA, with the smallest mask that says the same."""
+
+import math
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from attnpass.errors import Declined
+from attnpass.lowering.kernel import Attended, Kernel
+from attnpass.masks import algebra
+from attnpass.masks.emit import Emitter
+from attnpass.masks.scores import Mask
+from attnpass.masks.terms import TRUE, Term
+from attnpass.site import Operand, Site
+
+# SDPA can only add a fill. From here down, adding it and overwriting with it differ by less than they round.
+_OVERWRITING_FILL = -1e9
+
+
+def check(site: Site, requested: bool) -> None:
+    mask = site.mask
+    if site.unexpressed:
+        raise Declined(site.unexpressed)
+    if site.softcap or site.sinks is not None or site.wants_statistics:
+        raise Declined("SDPA has no softcap, sinks or log-sum-exp.")
+    if _overwrites_finitely(mask):
+        if mask.fill > _OVERWRITING_FILL or (mask.adds_bias and mask.bias is not None and mask.fill > -1e30):
+            raise Declined(f"Hidden scores are overwritten with {mask.fill:g}, and SDPA can only add to them.")
+        if site.dropout:
+            raise Declined("Rows without a visible key would lose their dropout.")
+    if site.score_dtype is not None and (mask.bias is not None or mask.fill > -1e30) and mask.adds_score:
+        raise Declined("Eager rounds the masked scores to 16 bits, which SDPA does not, and empty rows would differ.")
+
+
+def _overwrites_finitely(mask: Mask) -> bool:
+    return mask.keep is not TRUE and not mask.adds_score and mask.fill != -math.inf
+
+
+def emit(site: Site, emitter: Emitter) -> Attended | None:
+    if site.spelling == "sdpa" and not set(site.rewrites) - {"logical_not"}:
+        return None
+    mask = site.mask if site.mask.is_empty else site.whole_mask
+    call = emitter.call
+    query, key, value = (emitter.whole(x.term, x.axes) for x in (site.query, *_keys_and_values(site, mask)))
+    poisoned = None
+    if not mask.adds_score and mask.keep is not TRUE:
+        key, poisoned = _without_bad_keys(key, site, mask, emitter)
+    added = None if mask.is_empty else emitter.tensor(_mask_term(site, mask), site.axes)
+    options = {"dropout_p": site.dropout, "is_causal": site.causal and added is None, "scale": site.scale}
+    grouped = _shares_heads(site, mask) and site.key.axes[1] != site.axes.head
+    out = call(F.scaled_dot_product_attention, query, key, value, added, **options, enable_gqa=grouped)
+    if _overwrites_finitely(mask):
+        seen = call(torch.any, emitter.tensor(mask.keep, site.axes), -1, keepdim=True)
+        out = call(torch.where, seen, out, call(torch.mean, value, -2, keepdim=True))
+    if site.empty_rows == "nan" and added is not None and (mask.fill == -math.inf or mask.bias is not None):
+        finite = added if _is_boolean(mask) else call(torch.ne, added, -math.inf)
+        out = call(torch.where, call(torch.any, finite, -1, keepdim=True), out, math.nan)
+    return Attended(out if poisoned is None else call(torch.where, poisoned, math.nan, out))
+
+
+def _is_boolean(mask: Mask) -> bool:
+    return mask.bias is None and mask.fill == -math.inf
+
+
+def _mask_term(site: Site, mask: Mask) -> Term:
+    return mask.keep if _is_boolean(mask) else mask.as_bias(site.dtype)
+
+
+def _shares_heads(site: Site, mask: Mask) -> bool:
+    """Whether SDPA should be given fewer key heads than query heads."""
+    if not mask.adds_score and mask.keep is not TRUE:
+        return False  # the repairs for overwritten scores work head by head
+    # On CUDA only flash and cuDNN take grouped heads; with a mask or in float32 that would mean the unfused path.
+    return site.result.device.type != "cuda" or (mask.is_empty and site.dtype.itemsize == 2)
+
+
+def _keys_and_values(site: Site, mask: Mask) -> list[Operand]:
+    head, kv_head = site.axes.head, site.key.axes[1]
+    if _shares_heads(site, mask) or head == kv_head:
+        return [site.key, site.value]
+    group = algebra.floor_div(head.size, kv_head.size)
+    repeated = {kv_head: algebra.floor_div(head, group)}
+    return [
+        replace(x, term=algebra.substitute(x.term, repeated), axes=(x.axes[0], head, *x.axes[2:]))
+        for x in (site.key, site.value)
+    ]
+
+
+def _without_bad_keys(key: Node, site: Site, mask: Mask, emitter: Emitter) -> tuple[Node, Node]:
+    """Overwriting hides a NaN in K and adding does not. Returns K without such rows, and the queries that see one."""
+    call = emitter.call
+    bad = call(torch.any, call(torch.isnan, key), -1, keepdim=True)
+    seen = call(torch.logical_and, emitter.tensor(mask.keep, site.axes), call("transpose", bad, -1, -2))
+    return call("masked_fill", key, bad, 0), call(torch.any, seen, -1, keepdim=True)
+
+
+SDPA = Kernel("sdpa", "One call of torch's scaled_dot_product_attention.", check, emit)

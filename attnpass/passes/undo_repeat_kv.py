@@ -1,0 +1,55 @@
+"""Give the kernel K and V as they were before their heads were repeated for grouped-query attention."""
+
+from dataclasses import replace
+
+import sympy
+from torch.fx import Node
+
+from attnpass.graph.nodes import example, shape_of
+from attnpass.masks import algebra
+from attnpass.masks.lift import Origin
+from attnpass.masks.terms import Axis, Floor, Load, Op, Select, Term, axes_in, float_dtype, leaves_in
+from attnpass.site import Operand, Site
+
+
+def rewrite(site: Site) -> Site | None:
+    key, value = _unrepeated(site.key, site), _unrepeated(site.value, site)
+    if key is None or value is None or key.axes[1] != value.axes[1]:
+        return None
+    return replace(site, key=key, value=value)
+
+
+def _unrepeated(operand: Operand, site: Site) -> Operand | None:
+    loads = list(operand.term.atoms(Load))
+    origin = site.lifter.origins[loads[0].leaf] if len(loads) == 1 else None
+    if not isinstance(origin, Origin) or origin.after or origin.until:
+        return None
+    size = sympy.prod(loads[0].leaf.shape)
+
+    def is_smaller(node: Node) -> bool:
+        return bool(sympy.expand(sympy.prod(shape_of(example(node))) - size) != 0)
+
+    source = site.lifter.stopping_at(is_smaller).read(origin.node, site.anchor).at(loads[0].indices)
+    if not _is_copy(source) or float_dtype(source) != float_dtype(loads[0]):
+        return None
+    term, (batch, head, *inner) = algebra.substitute(operand.term, {loads[0]: source}), operand.axes
+    if head.size != 1 and head not in axes_in(term):
+        return Operand(term, (batch, Axis("h", 1), inner[0], inner[1]))
+    for quotient in term.atoms(Floor):
+        count = algebra.exact_quotient(head.size, quotient.args[1])
+        if quotient.args[0] == head and count is not None:
+            kv_head = Axis("h", count)
+            grouped = algebra.substitute(term, {quotient: kv_head.value})
+            if head not in axes_in(grouped):
+                return Operand(grouped, (batch, kv_head, inner[0], inner[1]))
+    return None
+
+
+def _is_copy(term: Term) -> bool:
+    """One element of one tensor, perhaps cast or scaled on the way."""
+    return (
+        len(leaves_in(term)) == 1
+        and len(term.atoms(Load)) == 1
+        and not term.has(Select)
+        and isinstance(term, Load | Op)
+    )

@@ -1,0 +1,1 @@
+"""What attnpass did and why, for people and for files."""
