@@ -6,19 +6,25 @@ from typing import Any
 from torch.fx import GraphModule
 
 from attnpass import compat, config
+from attnpass.graph.nodes import device_of
 from attnpass.handoff import next_compiler
+from attnpass.lowering import target_named
 from attnpass.pipeline import Pipeline
 from attnpass.report.dumps import Dump
 from attnpass.report.sites import Report
 
 
 class Backend:
-    """With a `report` it serves `explain`: it records the sites, and by default runs the graph uncompiled."""
+    """Adds its sites to `report`, if given.
+
+    With `previews` it serves `explain`: the graph runs uncompiled by default, and a site whose target is not its
+    device is reported on but not changed.
+    """
 
     __name__ = "attnpass"
 
-    def __init__(self, report: Report | None = None) -> None:
-        self._report = report
+    def __init__(self, report: Report | None = None, previews: bool = False) -> None:
+        self._report, self._previews = report, previews
         self._captures_device_graphs = False
 
     def __call__(
@@ -28,15 +34,15 @@ class Backend:
         mode: str | None = None,
         options: config.Settings | None = None,
     ) -> Callable[..., Any]:
-        explaining = self._report is not None
         settings, in_force = config.resolve(options or {}), config.in_force()
-        compiler = next_compiler(settings, mode, default="eager" if explaining else "inductor")
+        target = target_named(settings.target or device_of(graph))
+        compiler = next_compiler(settings, mode, target, settings.compiler or ("eager" if self._previews else None))
         compat.recompile_unless(lambda: config.in_force() == in_force, "attnpass settings are unchanged")
         self._captures_device_graphs |= compat.captures_device_graphs(compiler)
 
         dump = Dump(settings.dump_dir)
         dump.graph("before", graph)
-        sites = Pipeline(graph, settings, previews=explaining).run()
+        sites = Pipeline(graph, settings, self._previews).run()
         dump.graph("after", graph)
         dump.report(Report(sites))
 
@@ -61,7 +67,7 @@ def explain(model: Callable[..., Any], **options: Any) -> Callable[..., Report]:
 
     def run(*args: Any, **kwargs: Any) -> Report:
         report = Report()
-        with compat.compiled_apart(model, Backend(report), options) as compiled:
+        with compat.compiled_apart(model, Backend(report, previews=True), options) as compiled:
             compiled(*args, **kwargs)
         return report
 

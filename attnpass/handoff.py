@@ -12,6 +12,7 @@ from torch.fx import Graph
 from attnpass import compat
 from attnpass.config import Config
 from attnpass.errors import ConfigError
+from attnpass.lowering.kernel import Target
 
 aten = torch.ops.aten
 
@@ -77,8 +78,8 @@ def _users_hooks(name: str, config: Config) -> list[Callable[[Graph], object]]:
     return list(hooks) if isinstance(hooks, list | tuple) else [hooks] if hooks else []
 
 
-def next_compiler(config: Config, mode: str | None, default: str = "inductor") -> compat.Compiler:
-    name = config.compiler or default
+def next_compiler(config: Config, mode: str | None, target: Target, name: str | None) -> compat.Compiler:
+    name = name or target.default_compiler()
     if name == "attnpass":
         raise ConfigError("Option 'compiler' names what runs after attnpass, so it cannot be attnpass itself.")
     if name != "inductor":
@@ -88,6 +89,9 @@ def next_compiler(config: Config, mode: str | None, default: str = "inductor") -
         before: Hook(*_users_hooks(before, config), _raise_barriers),
         after: Hook(_lower_barriers, *_users_hooks(after, config)),
     }
+    if target.after_decompositions:
+        last = "post_grad_custom_post_pass"
+        hooks[last] = Hook(*_users_hooks(last, config), *target.after_decompositions)
     try:
         return compat.inductor(mode, {**config.inductor, **hooks})
     except RuntimeError as error:

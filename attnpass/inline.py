@@ -91,7 +91,7 @@ def open_module(node: Node, builder: Builder) -> None:
         given = dict(zip(inputs, values, strict=True))
         args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), lambda x: given.get(x, _settled(example(x))))
         result = body(*args, **kwargs)
-        return result[0] if parts else result  # type: ignore[no-any-return]
+        return result[0] if parts else result
 
     out = example(results[0])
     with builder.editing(node, out, out.requires_grad):

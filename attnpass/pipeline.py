@@ -98,6 +98,7 @@ class Pipeline:
                     yield from filter(None, [site])
 
     def _rewrite(self, site: Site) -> Site | Refusal:
+        site = replace(site, target=self.config.target or site.result.device.type)
         for name in self.config.pass_names:
             try:
                 with contextlib.suppress(Declined), self._guarding(f"the pass {name}"):
@@ -125,7 +126,7 @@ class Pipeline:
         with self._guarding("describing a mask"):
             report.mask = "custom mod" if site.unexpressed else describe(site.whole_mask, *site.axes[2:])
         device = site.result.device.type
-        target = target_named(self.config.target or device)
+        target = target_named(site.target)
         kernels = {kernel.name: kernel for kernel in target.kernels}
         for name in dict.fromkeys([*self.config.kernels, *kernels]):
             try:
@@ -134,12 +135,13 @@ class Pipeline:
                 with self._guarding(f"the kernel {name}"):
                     kernels[name].check(site, name in self.config.kernels)
                     applied = _as_run_by(site, kernels[name])
+                    rewrites = [*applied.rewrites, *kernels[name].rewrites(applied)]
                     if target.name == device or not self.previews:
                         self._apply(applied, kernels[name], builder)
             except Declined as reason:
                 report.declined.append(f"{name}: {reason}")
             else:
-                report.kernel, report.rewrites = name, list(applied.rewrites)
+                report.kernel, report.rewrites = name, rewrites
                 return
 
     def _apply(self, site: Site, kernel: Kernel, builder: Builder) -> None:

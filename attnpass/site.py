@@ -80,6 +80,7 @@ class Site:
     producers: frozenset[Node] = frozenset()  # the nodes that make the mask, in mod bodies too
     consumed: frozenset[Node] = frozenset()  # nodes that a kernel makes useless
     retargeted: Mapping[Node, Callable[..., Any]] = field(default_factory=dict)  # exact edits that passes ask for
+    target: str = ""  # the device that the site is lowered for
     rewrites: tuple[str, ...] = ()
 
     @property

@@ -18,7 +18,7 @@ from attnpass.masks import algebra, pointwise
 from attnpass.masks.formula import Formula
 from attnpass.masks.lift import Lifter
 from attnpass.masks.scores import Peeler, Scores
-from attnpass.masks.terms import TRUE, Leaf, Load, axes_in
+from attnpass.masks.terms import TRUE, BlockTable, Leaf, Load, axes_in
 from attnpass.site import Axes, Output, Site
 
 _NO_BLOCK_MASK = 1 << 30  # the block size of the stand-in that flex_attention makes when it is given none
@@ -110,7 +110,7 @@ def _listed(blocks: tuple[Any, ...], axes: Axes, site: Site) -> Boolean:
     columns = algebra.floor_div(axes.key.size, keys_per_block) + 2
     name = "blocks_" + "_".join(map(str, lists))
     table = site.lifter.derived(
-        Leaf(name, torch.bool, (*lists[0].shape, columns)),
+        BlockTable(name, torch.bool, (*lists[0].shape, columns)),
         lists,
         lambda builder, *nodes: _table(builder, nodes, columns),
     )

@@ -53,7 +53,7 @@ class Builder:
 
     def call(self, target: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Node:
         """Add a call of a function, or of a method given by name. Sizes may be sympy expressions."""
-        args, kwargs = torch.fx.node.map_aggregate((args, kwargs), self._argument)  # type: ignore[misc,assignment]
+        args, kwargs = torch.fx.node.map_aggregate((args, kwargs), self._argument)
         values, keywords = example(args), example(kwargs)
         with compat.faking(self.fake_mode), torch.set_grad_enabled(self.differentiable):
             function = getattr(values[0], target) if isinstance(target, str) else functools.partial(target, *values[:1])

@@ -33,6 +33,13 @@ def shape_of(tensor: torch.Tensor) -> tuple[sympy.Expr, ...]:
     return tuple(compat.size_expr(size) for size in tensor.shape)
 
 
+def device_of(module: GraphModule) -> str:
+    """The type of the accelerator that the graph uses, or "cpu"."""
+    values = (example(node) for node in module.graph.nodes)
+    devices = (value.device.type for value in values if isinstance(value, torch.Tensor))
+    return next((device for device in devices if device not in ("cpu", "meta")), "cpu")
+
+
 def is_plain(value: Any) -> bool:
     """An ordinary dense tensor: no subclass, no nesting, no torch.func wrapper."""
     return (

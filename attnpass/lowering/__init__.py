@@ -1,6 +1,6 @@
 """The kernels of each device, best first."""
 
-from attnpass.lowering import cpu
+from attnpass.lowering import cpu, mps, npu
 from attnpass.lowering.flex import FLEX
 from attnpass.lowering.kernel import Target
 from attnpass.lowering.sdpa import SDPA
@@ -13,8 +13,8 @@ TARGETS = {
     for target in (
         Target("cpu", (cpu.CPU_FLASH, SLICED_SDPA, FLEX, SDPA)),
         Target("cuda", TORCH_KERNELS),
-        Target("mps", TORCH_KERNELS),
-        Target("npu", TORCH_KERNELS),
+        mps.TARGET,
+        npu.TARGET,
     )
 }
 

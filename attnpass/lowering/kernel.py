@@ -1,9 +1,9 @@
 """What a kernel and a target are."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from attnpass.masks.emit import Emitter
 from attnpass.site import Site
@@ -28,9 +28,12 @@ class Kernel:
     # Decides nothing. None leaves the site's own call in place.
     emit: Callable[[Site, Emitter], Attended | None]
     reads_mask_values: bool = False  # a plan finds a full mask at run time
+    rewrites: Callable[[Site], Sequence[str]] = lambda site: ()  # what the kernel itself rewrites, for the report
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
     kernels: tuple[Kernel, ...]  # best first
+    default_compiler: Callable[[], str] = lambda: "inductor"
+    after_decompositions: tuple[Callable[[Graph], None], ...] = ()  # run inside Inductor, on its post-grad graphs

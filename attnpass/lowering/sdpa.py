@@ -73,7 +73,7 @@ def _shares_heads(site: Site, mask: Mask) -> bool:
     if not mask.adds_score and mask.keep is not TRUE:
         return False  # the repairs for overwritten scores work head by head
     # On CUDA only flash and cuDNN take grouped heads; with a mask or in float32 that would mean the unfused path.
-    return site.result.device.type != "cuda" or (mask.is_empty and site.dtype.itemsize == 2)
+    return site.target != "cuda" or (mask.is_empty and site.dtype.itemsize == 2)
 
 
 def _keys_and_values(site: Site, mask: Mask) -> list[Operand]:

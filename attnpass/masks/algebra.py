@@ -52,9 +52,7 @@ def summands(term: sympy.Expr) -> tuple[sympy.Expr, ...]:
 def exact_quotient(term: sympy.Expr, divisor: sympy.Expr) -> sympy.Expr | None:
     """term / divisor, if that is a whole number by its form."""
     quotient = term / divisor
-    if quotient.is_Rational:
-        return quotient if quotient.is_Integer else None
-    factors = sympy.Mul.make_args(quotient)
+    factors = [factor for part in sympy.Add.make_args(quotient) for factor in sympy.Mul.make_args(part)]
     fractional = any((x.is_Rational and not x.is_Integer) or (x.is_Pow and x.exp.is_negative) for x in factors)
     return None if fractional else quotient
 

@@ -4,9 +4,22 @@ import sympy
 from sympy.logic.boolalg import Boolean
 
 from attnpass.masks import algebra
-from attnpass.masks.program import by_distance, is_view
+from attnpass.masks.program import by_distance
 from attnpass.masks.scores import Mask
-from attnpass.masks.terms import FALSE, Axis, Const, Floor, Holds, IsZero, Load, Mod, NonNegative, Term, axes_in
+from attnpass.masks.terms import (
+    FALSE,
+    Axis,
+    BlockTable,
+    Const,
+    Floor,
+    Holds,
+    IsZero,
+    Load,
+    Mod,
+    NonNegative,
+    Term,
+    axes_in,
+)
 
 _LONGEST_FORMULA = 60
 
@@ -47,14 +60,18 @@ def _test_words(test: Boolean, query: Axis, key: Axis) -> str:
     axes = axes_in(test)
     if test is FALSE:
         return "nothing visible"
+    if test.has(BlockTable):
+        return "listed blocks"
     if query not in axes:
         return "key padding" if key in axes else "whole rows"
     if key not in axes:
         return "query padding"
     if isinstance(test, Holds) and isinstance(test.subject, Load):
-        return "dense mask" if is_view(test, query, key) and not test.has(Floor) else "block table"
-    parts = algebra.summands(test.subject) if isinstance(test, IsZero) else ()
+        return "dense mask"
+    parts = algebra.summands(test.subject) if isinstance(test, IsZero | NonNegative) else ()
     if len(parts) == 2 and (parts[0] + parts[1]).xreplace({query: key}) == 0:
+        if isinstance(test, NonNegative):
+            return "ordered by " + ("chunk" if test.has(Floor) else "position")
         core = parts[0].as_coeff_Mul()[1]
         if isinstance(core, Floor | Mod) and isinstance(core.args[0], Axis):
             return f"{'chunks of' if isinstance(core, Floor) else 'dilation'} {core.args[1]}"

@@ -133,7 +133,7 @@ class Scores:
     scale: float = 1.0
     factor: Term | None = None  # a scale that is known only at run time
     softcap: float = 0.0
-    mask: Mask = Mask()  # noqa: RUF009 (frozen)
+    mask: Mask = Mask()
     masked_in: torch.dtype | None = None  # the narrowest dtype that held the masked scores
 
     def times(self, number: float) -> "Scores":

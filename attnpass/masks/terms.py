@@ -6,13 +6,13 @@ Integers are sympy arithmetic and booleans are sympy logic. Floats are only `Con
 
 import functools
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import sympy
 import torch
 from sympy.logic.boolalg import Boolean
 
-Term = sympy.Basic
+Term: TypeAlias = sympy.Basic
 TRUE, FALSE, ZERO = sympy.true, sympy.false, sympy.S.Zero
 
 
@@ -62,6 +62,10 @@ class Leaf(_Tagged):
     @property
     def shape(self) -> tuple[sympy.Expr, ...]:
         return tuple(self.data[1])
+
+
+class BlockTable(Leaf):
+    """The blocks that a BlockMask lists."""
 
 
 class Const(_Tagged):
@@ -210,7 +214,7 @@ def is_size(term: Term) -> bool:
 @functools.lru_cache(maxsize=4096)
 def weight(term: Term) -> int:
     """The number of nodes in the term, written out as a tree."""
-    return 1 + sum(map(weight, term.args))
+    return 1 + sum(weight(part) for part in term.args)
 
 
 def float_dtype(term: Term) -> torch.dtype | None:

@@ -14,7 +14,7 @@ def check(site: Site, requested: bool) -> None:
     planned.check_plannable(site, requested)
     if requested:
         return
-    if site.result.device.type != "cpu":
+    if site.target != "cpu":
         raise Declined("Its plan costs a host sync, so off the CPU it runs only when listed in `kernels`.")
     if site.mask.is_empty and not (site.softcap or site.sinks is not None or site.wants_statistics):
         raise Declined("Without a mask there is nothing to slice away.")

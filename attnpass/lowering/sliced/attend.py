@@ -58,7 +58,7 @@ class Problem:
                 given = [grad[where.batches, :, where.rows] for grad in (grad_out, grad_lse)]
                 outputs = [pair for pair in zip(results[::2], given, strict=False) if pair[0].requires_grad]
                 if outputs:
-                    torch.autograd.backward(*zip(*outputs, strict=True))
+                    torch.autograd.backward([x for x, _ in outputs], [grad for _, grad in outputs])
             for total, x in zip(self._parts(where, *totals), inputs, strict=True):
                 if total is not None and x is not None and x.grad is not None:
                     total += x.grad
@@ -117,7 +117,7 @@ class Problem:
 
     def _attend(self, where: Rectangle, span: Span, *inputs: Tensor | None) -> tuple[Tensor, ...]:
         query, key, value, bias, sinks = inputs
-        assert query is not None and key is not None and value is not None  # noqa: PT018
+        assert query is not None and key is not None and value is not None
         keep = None if span.plain else kept(self.code, self.operands, where)
         if bias is not None and span.plain and not bias.requires_grad:
             bias = None

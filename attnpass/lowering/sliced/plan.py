@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -87,7 +88,7 @@ def spans(plan: Tensor, queries: int) -> Iterator[tuple[slice, slice, Span]]:
             yield slice(None) if len(table) == 1 else batches, rows, Span(*fields)
 
 
-def _runs(items: list[list[float]]) -> Iterator[tuple[slice, list[float]]]:
+def _runs(items: list[Any]) -> Iterator[tuple[slice, Any]]:
     start = 0
     for end in range(1, len(items) + 1):
         if end == len(items) or items[end] != items[start]:

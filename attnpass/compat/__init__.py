@@ -204,5 +204,5 @@ def compiled_apart(model: Callable[..., Any], backend: Any, options: Mapping[str
         {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
     )
     limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), 1 << 20)
-    with torch._dynamo.config.patch(automatic_dynamic_shapes=False, **limits):
+    with torch._dynamo.config.patch({"automatic_dynamic_shapes": False, **limits}):
         yield torch.compile(model, backend=backend, options=dict(options), **isolated)  # type: ignore[call-overload]
