@@ -1,6 +1,7 @@
 """The only importer of private torch modules, so that a torch upgrade is repaired in one place."""
 
 import contextlib
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -60,7 +61,18 @@ size_quotient = size_functions.FloorDiv
 
 def size_expr(size: int | torch.SymInt) -> sympy.Expr:
     """A size as sympy sees it. Adds no guard."""
-    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+    return _cancelled(size.node.expr) if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+@functools.lru_cache(maxsize=1024)
+def _cancelled(size: sympy.Expr) -> sympy.Expr:
+    """Reshapes leave sizes such as (s0 * s1) // s0, which would hide that two axes are equally long."""
+
+    def cancel(quotient: sympy.Expr) -> sympy.Expr:
+        exact = sympy.cancel(quotient.args[0] / quotient.args[1])
+        return exact if sympy.denom(sympy.together(exact)) == 1 else quotient
+
+    return size.replace(lambda part: isinstance(part, size_functions.FloorDiv), cancel)
 
 
 def size_hint(size: sympy.Expr, fake_mode: FakeTensorMode) -> int:

@@ -6,7 +6,7 @@ import sympy
 import torch
 from sympy import oo
 
-from attnpass.masks.terms import ZERO, Axis, Floor, Load, Max, Min, Mod, Op, Select, is_size
+from attnpass.masks.terms import ZERO, Axis, Const, Floor, Leaf, Load, Max, Min, Mod, Op, Select, float_dtype, is_size
 
 Bounds = tuple[sympy.Expr, sympy.Expr]
 _UNBOUNDED = (-oo, oo)
@@ -44,6 +44,10 @@ def _highest(*values: sympy.Expr, otherwise: sympy.Expr = oo) -> sympy.Expr:
 
 
 def _times(a: Bounds, b: Bounds) -> Bounds:
+    if a[0] == a[1] and a[0].is_Integer and a[0] != 0:
+        return (a[0] * b[0], a[0] * b[1]) if a[0] > 0 else (a[0] * b[1], a[0] * b[0])
+    if all(low is not -oo and _holds_for_all_sizes(low) for low in (a[0], b[0])):
+        return a[0] * b[0], oo if oo in (a[1], b[1]) else a[1] * b[1]
     corners = [ZERO if x == 0 or y == 0 else x * y for x in a for y in b]
     if any(corner.has(oo, -oo) and not corner.is_Number for corner in corners):
         return _UNBOUNDED
@@ -60,7 +64,7 @@ def bounds(term: sympy.Expr, numeric: bool = False) -> Bounds:
     if isinstance(term, Load | Op):
         dtype = term.leaf.dtype if isinstance(term, Load) else term.signature.result
         assert dtype is not None
-        if dtype != torch.int64:
+        if dtype != torch.int64 or (numeric and isinstance(term, Op) and _may_be_huge(term)):
             return sympy.Integer(torch.iinfo(dtype).min), sympy.Integer(torch.iinfo(dtype).max)
         return (sympy.Integer(-_LARGEST_DATUM), sympy.Integer(_LARGEST_DATUM)) if numeric else _UNBOUNDED
     if isinstance(term, Select):
@@ -84,6 +88,15 @@ def bounds(term: sympy.Expr, numeric: bool = False) -> Bounds:
     if isinstance(term, Min):
         return _lowest(*lows), _lowest(*highs, otherwise=highs[1])
     return _quotient_bounds(lows[0], highs[0], term.args[1])
+
+
+def _may_be_huge(op: Op) -> bool:
+    """An op that can grow was left uninterpreted because it may wrap around, as a hash does."""
+    if op.signature.name in ("add", "sub", "rsub", "mul", "pow") or "shift" in op.signature.name:
+        return True
+    integers = [x for x in op.operands if isinstance(x, sympy.Expr) and not isinstance(x, Const | Leaf)]
+    limits = [limit for x in integers if float_dtype(x) is None for limit in bounds(x, True)]
+    return any(abs(limit) > _LARGEST_DATUM for limit in limits)
 
 
 def _quotient_bounds(low: sympy.Expr, high: sympy.Expr, divisor: sympy.Expr) -> Bounds:

@@ -166,7 +166,7 @@ def axis_split(term: Term, axes: Sequence[Axis]) -> tuple[Axis, Axis, Axis] | No
     """An axis that the term divides evenly, as (axis, quotient, remainder). Folded heads give such terms."""
     for part in sorted(term.atoms(Floor, Mod), key=sympy.default_sort_key):
         axis, divisor = part.args
-        if axis in axes and (count := alg.exact_quotient(axis.size, divisor)) is not None:
+        if axis in axes and (count := alg.exact_quotient(axis.size, divisor)) not in (None, 1):
             return axis, Axis(f"{axis.name}_outer", count), Axis(f"{axis.name}_inner", divisor)
     return None
 
