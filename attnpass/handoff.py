@@ -66,7 +66,7 @@ class Hook(compat.CustomGraphPass):
         def identity(step: Any) -> Any:
             if isinstance(step, compat.CustomGraphPass):
                 return step.uuid()
-            return step.__qualname__ if getattr(step, "__module__", "").startswith("attnpass.") else None
+            return step.__qualname__ if str(getattr(step, "__module__", "")).startswith("attnpass.") else None
 
         # A user's hook without an identity switches the caches off, as it does in stock torch.compile.
         identities = [identity(step) for step in self.steps]

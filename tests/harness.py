@@ -50,7 +50,12 @@ class Compiled:
 
     def largest_tensor(self):
         """The most elements that the rewritten graphs hold in any tensor that they compute."""
-        values = [node.meta.get("example_value") for node in self.nodes() if node.op.startswith("call")]
+        values = [
+            node.meta.get("example_value")
+            for graph in self.graphs
+            for node in graph.graph.nodes
+            if node.op.startswith("call")
+        ]
         return max(x.untyped_storage().nbytes() // x.itemsize for x in values if isinstance(x, torch.Tensor))
 
 

@@ -38,8 +38,7 @@ def find(node: Node, lifter: Lifter) -> Site | None:
         raise Declined("The call's output is not used in the usual way.")
     require_plain([results[0], *inputs])
     out = example(results[0])
-    layout = HeadLayout(shape_of(out)[:2], *(lifter.opaque(x, node) for x in inputs))
-    operands = layout.operands(out.dtype)
+    layout = HeadLayout(inputs, out, node, lifter)
     statistics = [results[i] if i in results and results[i].users else None for i in (1, 2)]
     site = Site(
         lifter,
@@ -47,9 +46,7 @@ def find(node: Node, lifter: Lifter) -> Site | None:
         "flex",
         layout.axes,
         out.dtype,
-        operands["query"],
-        operands["key"],
-        operands["value"],
+        *layout.operands,
         Output(results[0]),
         scale=as_number(scale),
         log2_sum_exp=statistics[0],
@@ -89,6 +86,8 @@ def _with_mods(site: Site) -> Site:
     modified = call(score_mod, [Formula.of_leaf(product)], score_captures).to(dtype)
     scores = Peeler(Load(product), Scores(dtype), lifter.value_of).peel(modified.at(()))
     keep = algebra.all_of([call(blocks[-1], [], mask_captures).to(torch.bool).at(()), _listed(blocks, axes, site)])
+    if scores.forward_only and site.differentiable:
+        raise Declined("Masked scores are clamped, and the clamp's gradient is not reproduced.")
     query = site.query
     if scores.factor is not None:
         if axes.key in axes_in(scores.factor):

@@ -219,6 +219,8 @@ class _Match:
         scores = Peeler(load, start, self.lifter.value_of).peel(logit)
         if scores.factor is not None and key in axes_in(scores.factor):
             raise Declined("The scores are scaled by a factor that differs from key to key.")
+        if scores.forward_only and example(self.softmax).requires_grad:
+            raise Declined("Masked scores are clamped, and the clamp's gradient is not reproduced.")
         return replace(scores, masked_in=None) if scores.mask.is_empty else scores
 
     def _sinks(self, index: Index, key: Axis) -> Term | None:

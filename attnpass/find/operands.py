@@ -9,9 +9,10 @@ from torch.fx import Node
 
 from attnpass import compat
 from attnpass.errors import Declined
-from attnpass.graph.nodes import example, is_plain
+from attnpass.graph.nodes import example, is_plain, shape_of
 from attnpass.masks import algebra
 from attnpass.masks.formula import Formula
+from attnpass.masks.lift import Lifter
 from attnpass.masks.terms import Axis
 from attnpass.site import Axes, Operand
 
@@ -29,29 +30,29 @@ def require_plain(nodes: Sequence[Node]) -> None:
 class HeadLayout:
     """Maps any number of leading dimensions onto one batch axis and one head axis."""
 
-    def __init__(self, leading: Sequence[sympy.Expr], query: Formula, key: Formula, value: Formula) -> None:
-        *self._batch_sizes, heads = leading or [sympy.S.One]
-        self._rank = len(leading) + 2
+    def __init__(self, inputs: Sequence[Node], out: torch.Tensor, call: Node, lifter: Lifter) -> None:
+        query, key, value = (lifter.opaque(x, call).to(out.dtype) for x in inputs)
+        *self._batch_sizes, heads = shape_of(out)[:-2] or [sympy.S.One]
+        self._rank = out.dim()
         self.axes = Axes.of(sympy.sympify(math.prod(self._batch_sizes)), heads, query.shape[-2], key.shape[-2])
-        if key.shape[-2] != value.shape[-2] or query.shape[-1] != key.shape[-1]:
-            raise Declined("The sizes of Q, K and V are not known to agree.")
+        # Tracing may leave K's and V's lengths as two symbols. Each keeps its own, and kernels check them when run.
+        assert isinstance(out, compat.FakeTensor)
+        differences = key.shape[-2] - value.shape[-2], query.shape[-1] - key.shape[-1]
+        if any(compat.size_hint(difference, out.fake_mode) for difference in differences):
+            raise Declined("The sizes of Q, K and V do not agree.")
         kv_heads = {x.shape[-3] for x in (key, value) if len(x.shape) > 2} - {sympy.S.One}
         if len(kv_heads) > 1:
-            raise Declined("K and V have different numbers of heads.")
-        self._kv_head = Axis("h", kv_heads.pop() if kv_heads else 1)
-        self._formulas = query, key, value
+            raise Declined("K and V are not known to have the same number of heads.")
+        kv_head = Axis("h", kv_heads.pop() if kv_heads else 1)
+        self.operands = (
+            self._operand(query, self.axes.head, "q"),
+            *(self._operand(x, kv_head, "k") for x in (key, value)),
+        )
 
     def index(self, head: Axis, row: Axis, column: Axis) -> tuple[sympy.Expr, ...]:
         batch = algebra.unflatten(self.axes.batch.value, self._batch_sizes)
         return (*batch, head.value, row.value, column.value)[-self._rank :]
 
-    def operands(self, dtype: torch.dtype) -> dict[str, Operand]:
-        roles = {"query": (self.axes.head, self.axes.query)} | dict.fromkeys(
-            ("key", "value"), (self._kv_head, self.axes.key)
-        )
-        operands = {}
-        for (role, (head, token)), formula in zip(roles.items(), self._formulas, strict=True):
-            feature = Axis("d", formula.shape[-1])
-            term = formula.to(dtype).at(self.index(head, token, feature))
-            operands[role] = Operand(term, (self.axes.batch, head, token, feature))
-        return operands
+    def _operand(self, formula: Formula, head: Axis, token_name: str) -> Operand:
+        token, feature = Axis(token_name, formula.shape[-2]), Axis("d", formula.shape[-1])
+        return Operand(formula.at(self.index(head, token, feature)), (self.axes.batch, head, token, feature))

@@ -1,7 +1,6 @@
 """Calls of scaled_dot_product_attention."""
 
 import math
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -29,19 +28,18 @@ def find(node: Node, lifter: Lifter) -> Site | None:
         raise Declined("dropout_p, is_causal or the dtype is not one that SDPA documents.")
     if len({example(x).device for x in node.all_input_nodes if isinstance(example(x), torch.Tensor)}) > 1:
         raise Declined("The operands are on different devices.")
-    layout = HeadLayout(shape_of(out)[:-2], *(lifter.opaque(x, node) for x in inputs))
-    operands = layout.operands(out.dtype)
+    # First, because it specialises a symbolic head size, which the shapes below should show.
+    scale = 1 / math.sqrt(int(example(inputs[0]).size(-1))) if call["scale"] is None else as_number(call["scale"])
+    layout = HeadLayout(inputs, out, node, lifter)
     return Site(
         lifter,
         node,
         "sdpa",
         layout.axes,
         out.dtype,
-        operands["query"],
-        operands["key"],
-        operands["value"],
+        *layout.operands,
         Output(node),
-        scale=1 / math.sqrt(_head_size(call)) if call["scale"] is None else as_number(call["scale"]),
+        scale=scale,
         mask=_mask(call["attn_mask"], node, lifter, layout),
         given_mask=call["attn_mask"] is not None,
         causal=call["is_causal"],
@@ -50,10 +48,6 @@ def find(node: Node, lifter: Lifter) -> Site | None:
         producers=lifter.producers(call["attn_mask"]) if call["attn_mask"] else frozenset(),
         consumed=frozenset([node]),
     )
-
-
-def _head_size(call: dict[str, Any]) -> int:
-    return int(example(call["query"]).size(-1))
 
 
 def _mask(source: Node | None, node: Node, lifter: Lifter, layout: HeadLayout) -> Mask:

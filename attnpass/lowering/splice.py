@@ -24,9 +24,8 @@ def splice(site: Site, kernel: Kernel, builder: Builder) -> bool:
         replacements[site.output.node] = builder.laid_out_like(out, site.output.node)
         for original, statistic in ((site.log2_sum_exp, attended.log_sum_exp), (site.log2_max, attended.row_max)):
             if original is not None:
-                replacements[original] = builder.laid_out_like(
-                    builder.call(torch.div, statistic, math.log(2)), original
-                )
+                # No cast: for float64 inputs eager's statistics are float64, though they are traced as float32.
+                replacements[original] = builder.call(torch.div, statistic, math.log(2))
     for original, replacement in replacements.items():
         builder.replace(original, replacement)
     return True

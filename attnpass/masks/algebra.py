@@ -95,11 +95,15 @@ def modulo(term: sympy.Expr, divisor: sympy.Expr) -> sympy.Expr:
 
 
 def maximum(a: sympy.Expr, b: sympy.Expr) -> sympy.Expr:
-    return a if never_negative(expanded(a - b)) else b if never_negative(expanded(b - a)) else Max(a, b)
+    if never_negative(expanded(a - b)) or never_negative(expanded(b - a)):
+        return a if never_negative(expanded(a - b)) else b
+    return (sympy.Max if is_size(a) and is_size(b) else Max)(a, b)
 
 
 def minimum(a: sympy.Expr, b: sympy.Expr) -> sympy.Expr:
-    return b if never_negative(expanded(a - b)) else a if never_negative(expanded(b - a)) else Min(a, b)
+    if never_negative(expanded(a - b)) or never_negative(expanded(b - a)):
+        return b if never_negative(expanded(a - b)) else a
+    return (sympy.Min if is_size(a) and is_size(b) else Min)(a, b)
 
 
 def _by_cases(term: sympy.Expr, test: Callable[[sympy.Expr], Boolean]) -> Boolean | None:

@@ -179,8 +179,10 @@ class Lifter:
         value = example(node)
         if not isinstance(value, torch.Tensor) or not is_plain(compat.untransformed(value)) or self._reshapers(node):
             raise Declined(f"{node.name} is not a plain tensor.")
-        if self._stop_at(node) or len(self._stack) > MAX_DEPTH or 0 in shape_of(value):
-            raise Declined("The mod is too long.")
+        if self._stop_at(node) or 0 in shape_of(value):
+            raise Declined(f"{node.name} is taken as it is.")
+        if len(self._stack) > MAX_DEPTH:
+            raise Declined("The computation is too long to analyse.")
         if self.index.aliases(node)[0] is not node:
             # A view shows what its base holds now, not what it held when the view was taken.
             operands = written_by(node)
@@ -193,7 +195,7 @@ class Lifter:
         if (len(formula.shape), formula.dtype) != (value.dim(), self._dtype(value)):
             raise Declined(f"{node.name} did not repeat with the rank and dtype on record.")
         if self._stack[-1] >= MAX_DEPTH or weight(formula.at(formula.axes())) > MAX_TERM_SIZE:
-            raise Declined("The mod is too long.")
+            raise Declined("The computation is too long to analyse.")
         self.understood.add(node if written is None or self.index.aliases(node)[0] is not node else written)
         return formula
 

@@ -1,6 +1,7 @@
 """What each ATen op does to formulas. A rule gets the op's fake result and its arguments by their schema names."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -104,7 +105,10 @@ def _transpose(out: Result, self: Formula, dim0: int = 0, dim1: int = -1) -> For
 @rule("slice")
 def _slice(out: Result, self: Formula, dim: int, start: Any, end: Any, step: Any) -> Formula:
     dim %= len(self.shape)
-    first = alg.maximum(wrapped(sympy.sympify(start or 0), self.shape[dim]), ZERO)
+    if step == 1 and (end is None or end == sys.maxsize):
+        first = alg.expanded(self.shape[dim] - out.shape[dim])  # whatever the sign of a symbolic start
+    else:
+        first = alg.maximum(wrapped(sympy.sympify(start or 0), self.shape[dim]), ZERO)
     return self.slice(dim, first, sympy.sympify(step), out.shape[dim])
 
 

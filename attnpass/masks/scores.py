@@ -16,6 +16,8 @@ from attnpass.masks.terms import TRUE, Const, Leaf, Load, Op, Select, Term, floa
 aten = torch.ops.aten
 # An added constant below this is a mask's fill rather than a bias. Either reading is exact; this one is faster.
 FAINT = -1000.0
+# Beside a visible key, a fill below this has no weight for any finite float32 score.
+SWALLOWS_SCORES = -3e38
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,7 @@ class Scores:
     softcap: float = 0.0
     mask: Mask = Mask()
     masked_in: torch.dtype | None = None  # the narrowest dtype that held the masked scores
+    forward_only: bool = False  # the values are exact, but the gradient of an empty row would not be
 
     def times(self, number: float) -> "Scores":
         if not math.isfinite(number) or (number <= 0 and (self.softcap or self.mask.keep is not TRUE)):
@@ -143,6 +146,18 @@ class Scores:
         if self.mask.keep is TRUE:
             mask = replace(mask, fill=-math.inf)
         return replace(self, scale=self.scale * number, softcap=self.softcap * number, mask=mask)
+
+    def floored(self, lowest: float) -> "Scores":
+        """After a clamp at the dtype's lowest value, by which models keep a sum of masks from reaching -inf."""
+        mask, floor = self.mask, pointwise.constant(lowest, self.dtype)
+        if mask.bias is None and mask.fill < floor.value:
+            return self.masked(replace(mask, fill=floor.value, adds_score=False))
+        if mask.bias is None:
+            return replace(self, forward_only=True)
+        if not mask.adds_score:
+            raise Declined("Overwritten and biased scores are clamped.")
+        bias = arithmetic(aten.maximum.default, mask.as_bias(self.dtype), floor)
+        return replace(self.masked(Mask(bias=bias)), forward_only=True)
 
     def masked(self, mask: Mask) -> "Scores":
         if mask.keep is not TRUE and mask.bias is not None and _is_zero(mask.bias):
@@ -177,6 +192,8 @@ class Peeler:
             return self._plus(scores, negated) if position == 0 else self._plus(scores.times(-1.0), others[0])
         if name == "neg":
             return scores.times(-1.0)
+        if name in ("maximum", "clamp_min") and isinstance(others[0], Const) and others[0].value < SWALLOWS_SCORES:
+            return scores.floored(others[0].value)
         if name == "tanh" and scores.mask.is_empty and not scores.softcap:
             return replace(scores, softcap=1.0)
         if term.signature.op is pointwise.CAST and term.signature.result.is_floating_point:

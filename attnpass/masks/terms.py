@@ -206,9 +206,10 @@ def leaves_in(term: Term) -> list[Leaf]:
     return sorted((symbol for symbol in symbols_in(term) if isinstance(symbol, Leaf)), key=str)
 
 
+@functools.lru_cache(maxsize=4096)
 def is_size(term: Term) -> bool:
-    """Whether the term is an integer that depends on tensor sizes at most."""
-    return isinstance(term, sympy.Expr) and not any(isinstance(symbol, _Tagged) for symbol in symbols_in(term))
+    """Whether the term is an integer that torch's own size arithmetic can compute."""
+    return isinstance(term, sympy.Expr) and not term.has(_Tagged, _Call)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -5,21 +5,14 @@ The flag aligns at the top left. With a cache the mask aligns at the bottom righ
 
 from dataclasses import replace
 
-from attnpass.masks.scores import Mask
+from attnpass.masks.scores import SWALLOWS_SCORES, Mask
 from attnpass.masks.terms import TRUE
 from attnpass.site import Site
-
-# Every row sees key 0, and beside it a fill this low has no weight for any finite score.
-_AS_LOW_AS_FLOAT32_GOES = -3e38
 
 
 def rewrite(site: Site) -> Site | None:
     mask = site.mask
-    if (
-        mask.keep is TRUE
-        or mask.keep != site.axes.causal
-        or mask.bias is not None
-        or mask.fill > _AS_LOW_AS_FLOAT32_GOES
-    ):
+    # Every row sees key 0, so no row is empty and only the weight of the fill matters.
+    if mask.keep is TRUE or mask.keep != site.axes.causal or mask.bias is not None or mask.fill > SWALLOWS_SCORES:
         return None
     return replace(site, mask=Mask(adds_score=mask.adds_score), causal=True, given_mask=False)

@@ -13,6 +13,7 @@ from attnpass import compat
 from attnpass.lowering.planned import Flag, empty_heads
 from attnpass.lowering.sliced.masks import Rectangle, bias_on, kept
 from attnpass.lowering.sliced.plan import Span, spans
+from attnpass.masks.scores import SWALLOWS_SCORES
 
 _MOST_SCORES = 1 << 24  # in one slice that has a mask or is computed unfused
 
@@ -32,6 +33,10 @@ class Problem:
     fill: float
     flags: int
     wants_statistics: bool
+
+    def __post_init__(self) -> None:
+        if self.key.size(2) != self.value.size(2):
+            raise RuntimeError(f"attnpass: K has {self.key.size(2)} tokens and V has {self.value.size(2)}.")
 
     def forward(self) -> tuple[Tensor, Tensor, Tensor]:
         out = empty_heads(self.query, self.value.size(3), self.flags)
@@ -95,7 +100,7 @@ class Problem:
         if span.has_empty_row:
             return True
         underflow = 750 if self.query.dtype == torch.float64 else 104
-        return not (highest < -3e38 or highest + 2 * self._score_reach + underflow < span.lowest_bias)
+        return not (highest < SWALLOWS_SCORES or highest + 2 * self._score_reach + underflow < span.lowest_bias)
 
     def _is_fusable(self, span: Span) -> bool:
         overwrites = self.code and not self.flags & Flag.HIDDEN_ADDS_SCORE

@@ -139,8 +139,10 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> attend_backward(
 
 }  // namespace
 
+// A plan without a mask has no tensor to dispatch on. It checks its operands' device itself.
+TORCH_LIBRARY_IMPL(attnpass, CompositeExplicitAutograd, library) { library.impl("plan", plan); }
+
 TORCH_LIBRARY_IMPL(attnpass, CPU, library) {
-  library.impl("plan", plan);
   library.impl("attend", attend);
   library.impl("attend_differentiable", attend);
   library.impl("attend_backward", attend_backward);
