@@ -39,9 +39,14 @@ class Pipeline:
         self.useless: set[Node] = set()
 
     def run(self) -> list[SiteReport]:
-        refusals = self._open_modules()
-        index = GraphIndex(self.module, self.autocast)
-        lifter, builder = Lifter(index), Builder(index)
+        try:
+            with self._guarding("reading a graph"):
+                refusals = self._open_modules()
+                index = GraphIndex(self.module, self.autocast)
+                lifter, builder = Lifter(index), Builder(index)
+        except _Failed:
+            self.module.recompile()
+            return []
         found = [self._rewrite(site) if isinstance(site, Site) else site for site in self._find(index, lifter)]
         found = sorted(found + refusals, key=lambda site: index.position[site.anchor])
         reports = [(index.position[site.anchor], self._lower(site, builder)) for site in found]

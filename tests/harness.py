@@ -4,6 +4,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import attnpass
+from attnpass import compat
 from attnpass.backend import Backend
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
@@ -25,12 +26,12 @@ class Compiled:
             return compiled
 
         options = {"compiler": "aot_eager", "strict": True, **options}
-        self._compiled = torch.compile(
+        self.function = torch.compile(
             function, backend=recording, dynamic=dynamic, fullgraph=fullgraph, options=options
         )
 
     def __call__(self, *args, **kwargs):
-        return self._compiled(*args, **kwargs)
+        return self.function(*args, **kwargs)
 
     @property
     def sites(self):
@@ -56,7 +57,8 @@ class Compiled:
             for node in graph.graph.nodes
             if node.op.startswith("call")
         ]
-        return max(x.untyped_storage().nbytes() // x.itemsize for x in values if isinstance(x, torch.Tensor))
+        values = [x for x in values if isinstance(x, torch.Tensor) and not compat.is_transformed(x)]
+        return max(x.untyped_storage().nbytes() // x.itemsize for x in values)
 
 
 def assert_same(got, want):

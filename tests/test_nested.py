@@ -102,6 +102,12 @@ def test_a_custom_gradient_is_kept():
     assert check(lambda *x: Reversed.apply(*x), *qkv(requires_grad=True), padding(70, 31)).site.kernel == "cpu_flash"
 
 
+def test_a_region_that_is_compiled_once():
+    region = torch.compiler.nested_compile_region(masked)
+    compiled = check(lambda q, k, v, pad: region(region(q, k, v, pad), k, v, pad), *qkv(), padding(70, 31))
+    assert {site.kernel for site in compiled.sites} == {"cpu_flash"}
+
+
 @pytest.mark.parametrize("taken", [False, True])
 def test_both_branches_of_cond(taken):
     def attend(flag, *inputs):

@@ -105,6 +105,11 @@ def test_causal_flag_declines_offsets_and_fills_that_a_score_can_beat(make):
     assert check(lambda q, k, v: sdpa(q, k, v, make(*positions(q, k))), q, k, v).site.rewrites == []
 
 
+def test_causal_flag_declines_a_negative_scale():
+    causal = check(lambda q, k, v: sdpa(q, k, v, torch.ge(*positions(q, k)), scale=-0.2), *qkv(), kernels=["sdpa"])
+    assert causal.site.rewrites == []
+
+
 @pytest.mark.parametrize("repeat", [repeat_kv, lambda x: x.repeat_interleave(2, dim=1)])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_undo_repeat_kv_hands_over_the_unrepeated_heads(repeat, dynamic):

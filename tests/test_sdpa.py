@@ -44,6 +44,14 @@ def test_gradients_through_empty_rows_are_eagers(kernel, fill):
 
 
 @on_each_kernel
+def test_a_half_precision_fill_swallows_the_bias_that_is_added_to_it(kernel):
+    def attend(q, k, v, keep, bias):
+        return sdpa(q, k, v, torch.where(keep, 0, torch.finfo(q.dtype).min).half() + bias)
+
+    check(attend, *qkv(dtype=torch.float16), left_padded_causal(), torch.randn(70).half(), kernels=[kernel])
+
+
+@on_each_kernel
 def test_a_finite_fill_loses_to_a_large_score(kernel):
     q, k, v = qkv(130)
     k[:, :, 100] = q[:, :, 3] * 20000

@@ -82,7 +82,7 @@ def _with_mods(site: Site) -> Site:
         return result
 
     dtype = torch.promote_types(site.dtype, torch.float32)
-    product = Leaf("score", dtype, ())
+    product = Leaf("<score>", dtype, ())
     modified = call(score_mod, [Formula.of_leaf(product)], score_captures).to(dtype)
     scores = Peeler(Load(product), Scores(dtype), lifter.value_of).peel(modified.at(()))
     keep = algebra.all_of([call(blocks[-1], [], mask_captures).to(torch.bool).at(()), _listed(blocks, axes, site)])

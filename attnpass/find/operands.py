@@ -46,7 +46,8 @@ class HeadLayout:
         kv_head = Axis("h", kv_heads.pop() if kv_heads else 1)
         self.operands = (
             self._operand(query, self.axes.head, "q"),
-            *(self._operand(x, kv_head, "k") for x in (key, value)),
+            self._operand(key, kv_head, "k"),
+            self._operand(value, kv_head, "k"),
         )
 
     def index(self, head: Axis, row: Axis, column: Axis) -> tuple[sympy.Expr, ...]:

@@ -28,7 +28,7 @@ class Builder:
         self._size_sources: dict[sympy.Expr, tuple[Node, int | None]] = {}
         for node in index.nodes:
             value = example(node)
-            if isinstance(value, torch.SymInt):
+            if isinstance(value, torch.SymInt) and not value.node.is_nested_int():
                 self._size_sources.setdefault(compat.size_expr(value), (node, None))
             elif is_plain(value):
                 for dim, size in enumerate(shape_of(value)):

@@ -70,9 +70,11 @@ class GraphIndex:
 
     def subgraphs(self) -> Iterator[tuple[Node, GraphModule, Autocast]]:
         """Each subgraph, with the node that calls it and the autocast state that it starts in."""
+        seen = set()  # a region that is compiled once may be called many times
         for node in self.nodes:
             body = submodule(node)
-            if body is not None and node.users:
+            if body is not None and node.users and body not in seen:
+                seen.add(body)
                 caller = next(iter(node.users))
                 yield caller, body, self._autocast[caller]
 

@@ -49,7 +49,7 @@ class Mask:
 
     def plus(self, term: Term) -> "Mask":
         """After `scores + term`."""
-        if _is_sum(term) and any(_as_mask(part) or _is_sum(part) for part in term.operands):
+        if _is_sum(term) and any(_splits_off(part) for part in term.operands):
             # The mask with the most axes gains most from being the predicate.
             first, second = sorted(term.operands, key=lambda part: -len(symbols_in(part)) * bool(_as_mask(part)))
             return self.plus(first).plus(second)
@@ -101,6 +101,14 @@ def _is_zero(term: Term) -> bool:
 
 def _is_sum(term: Term) -> bool:
     return isinstance(term, Op) and _plain_name(term) == "add" and None not in term.signature.operands
+
+
+def _splits_off(term: Term) -> bool:
+    """Whether a sum may be taken apart at this operand. In 16 bits a moderate fill rounds the rest of it away."""
+    split, dtype = _as_mask(term), float_dtype(term)
+    if split is None or dtype is None:
+        return _is_sum(term) and any(map(_splits_off, term.operands))
+    return dtype.itemsize > 2 or split[2] < SWALLOWS_SCORES
 
 
 def _plain_name(op: Op) -> str:

@@ -12,6 +12,8 @@ from attnpass.site import Site
 
 def rewrite(site: Site) -> Site | None:
     mask = site.mask
+    if site.scale <= 0:
+        return None  # SDPA's CPU kernel scales the -inf of its causal flag too, which gives NaN
     # Every row sees key 0, so no row is empty and only the weight of the fill matters.
     if mask.keep is TRUE or mask.keep != site.axes.causal or mask.bias is not None or mask.fill > SWALLOWS_SCORES:
         return None

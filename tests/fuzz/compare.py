@@ -3,6 +3,7 @@
 import warnings
 
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._pytree import tree_leaves
 
 import attnpass
@@ -17,7 +18,8 @@ def run_seed(seed, compiler="eager"):
     function = program.function()
     options = {"compiler": compiler, "kernels": [program.kernel], "strict": False}
     compiled = Compiled(function, dynamic=program.dynamic, fullgraph=False, **options)
-    for inputs in program.calls():
+    calls = list(program.calls())
+    for inputs in calls:
         try:
             want = with_gradients(function, *inputs)
         except RuntimeError:
@@ -31,6 +33,8 @@ def run_seed(seed, compiler="eager"):
                     return "torch refuses"
                 raise
         _compare(got, want, lambda inputs=inputs: with_gradients(function, *map(_widened, inputs)), program)
+    if len(compiled.graphs) > 1:
+        assert len(compiled.graphs) <= _stock_graphs(function, program, compiler, calls), "an extra recompile"
     return str(compiled.sites[0].kernel) if compiled.sites else "not found"
 
 
@@ -41,6 +45,15 @@ def _stock_fails(function, program, compiler, inputs):
     except Exception:
         return True
     return False
+
+
+def _stock_graphs(function, program, compiler, calls):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend(compiler)
+    stock = torch.compile(function, backend=counter, dynamic=program.dynamic)
+    for inputs in calls:
+        with_gradients(stock, *inputs)
+    return counter.frame_count
 
 
 def _widened(x):

@@ -17,6 +17,8 @@ MAX_LENGTH = 1 << 24
 
 
 def check(site: Site, requested: bool) -> None:
+    if site.result.device.type != "cpu":
+        raise Declined("The tensors are not on the CPU.")
     if site.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise Declined(f"The kernel computes in float32, which is too narrow for {site.dtype}.")
     if max(planned.hint(site, axis.size) for axis in site.axes[2:]) > MAX_LENGTH:

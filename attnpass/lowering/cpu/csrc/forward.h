@@ -22,7 +22,7 @@ class Forward : QueryBlock {
     Word uniform = 0;
     for (int row = 0; row < rows_; ++row) {
       const Verdict verdict = hidden_.judge(first_row_ + row, row_max_[row]);
-      if (verdict == Verdict::kUniform) uniform |= Word{1} << row;
+      if (verdict == Verdict::kUniform && row_sum_[row] == 0.f) uniform |= Word{1} << row;
       if (verdict != Verdict::kAsWritten) continue;
       attend(Mode::kAsWritten);
       uniform = 0;
