@@ -97,6 +97,12 @@ def test_plain_sdpa_declines_what_it_cannot_compute(attend):
     assert any("no softcap, sinks" in reason for reason in site.declined)
 
 
+def test_plain_sdpa_declines_a_gradient_that_it_would_get_wrong():
+    site = check(token_major, *qkv(requires_grad=True), padding(0, 31), kernels=["sdpa"]).site
+    assert site.kernel == "cpu_flash"
+    assert "fused gradient" in site.declined[0]
+
+
 @pytest.mark.parametrize("kernel", ["cpu_flash", "sliced_sdpa"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("fill", [-math.inf, "lowest", -10000.0, -3.0])

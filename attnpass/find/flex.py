@@ -14,11 +14,11 @@ from attnpass.errors import Declined
 from attnpass.find.operands import HeadLayout, require_plain
 from attnpass.graph.builder import Builder
 from attnpass.graph.nodes import as_number, example, name_of, shape_of, submodule
-from attnpass.masks import algebra, pointwise
+from attnpass.masks import algebra
 from attnpass.masks.formula import Formula
 from attnpass.masks.lift import Lifter
 from attnpass.masks.scores import Peeler, Scores
-from attnpass.masks.terms import TRUE, BlockTable, Leaf, Load, axes_in
+from attnpass.masks.terms import TRUE, BlockTable, Leaf, Load
 from attnpass.site import Axes, Output, Site
 
 _NO_BLOCK_MASK = 1 << 30  # the block size of the stand-in that flex_attention makes when it is given none
@@ -86,14 +86,8 @@ def _with_mods(site: Site) -> Site:
     modified = call(score_mod, [Formula.of_leaf(product)], score_captures).to(dtype)
     scores = Peeler(Load(product), Scores(dtype), lifter.value_of).peel(modified.at(()))
     keep = algebra.all_of([call(blocks[-1], [], mask_captures).to(torch.bool).at(()), _listed(blocks, axes, site)])
-    if scores.forward_only and site.differentiable:
-        raise Declined("Masked scores are clamped, and the clamp's gradient is not reproduced.")
-    query = site.query
-    if scores.factor is not None:
-        if axes.key in axes_in(scores.factor):
-            raise Declined("The scores are scaled by a factor that differs from key to key.")
-        scaled = pointwise.arithmetic(torch.ops.aten.mul.Tensor, query.term, scores.factor)
-        query = replace(query, term=pointwise.as_float(scaled, site.dtype))
+    scores.check(axes.key, site.differentiable)
+    query = replace(site.query, term=scores.scaled_query(site.query.term, site.dtype))
     mask = scores.mask.hidden_by(keep, -torch.inf, dtype)
     scale = site.scale * scores.scale
     return replace(site, query=query, scale=scale, softcap=scores.softcap, mask=mask, given_mask=not mask.is_empty)

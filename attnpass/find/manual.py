@@ -108,9 +108,7 @@ class _Match:
         if self.dropout and math.prod(roles.weight_sizes) != math.prod(weights.shape):
             raise Declined("Dropped weights are shared between heads.")
         dtype = torch.promote_types(example(factors.product.node).dtype, values.dtype)
-        query = pointwise.as_float(factors.query, dtype)
-        if scores.factor is not None:
-            query = pointwise.as_float(pointwise.arithmetic(aten.mul.Tensor, query, scores.factor), dtype)
+        query = scores.scaled_query(factors.query, dtype)
         key, value = pointwise.as_float(factors.key, dtype), values.to(dtype).at(roles.value_index)
         sinks = self._sinks(index, roles.key)
         consumed = self._between(factors.product.node, [query, key, value, *scores.mask.terms, *filter(None, [sinks])])
@@ -217,10 +215,7 @@ class _Match:
                 start.mask.plus(pointwise.arithmetic(aten.mul.Tensor, added.at(load.indices), product.beta))
             )
         scores = Peeler(load, start, self.lifter.value_of).peel(logit)
-        if scores.factor is not None and key in axes_in(scores.factor):
-            raise Declined("The scores are scaled by a factor that differs from key to key.")
-        if scores.forward_only and example(self.softmax).requires_grad:
-            raise Declined("Masked scores are clamped, and the clamp's gradient is not reproduced.")
+        scores.check(key, example(self.softmax).requires_grad)
         return replace(scores, masked_in=None) if scores.mask.is_empty else scores
 
     def _sinks(self, index: Index, key: Axis) -> Term | None:

@@ -30,6 +30,9 @@ def check(site: Site, requested: bool) -> None:
             raise Declined(f"Hidden scores are overwritten with {mask.fill:g}, and SDPA can only add to them.")
         if site.dropout:
             raise Declined("Rows without a visible key would lose their dropout.")
+    finite = mask.bias is not None or (mask.keep is not TRUE and mask.adds_score and mask.fill != -math.inf)
+    if site.differentiable and site.spelling != "sdpa" and finite:
+        raise Declined("SDPA's fused gradient is wrong for a row that only a large finite fill or bias hides.")
     if site.score_dtype is not None and (mask.bias is not None or mask.fill > -1e30) and mask.adds_score:
         raise Declined("Eager rounds the masked scores to 16 bits, which SDPA does not, and empty rows would differ.")
 

@@ -11,7 +11,7 @@ from attnpass.errors import Declined
 from attnpass.masks import algebra as alg
 from attnpass.masks import pointwise
 from attnpass.masks.pointwise import arithmetic
-from attnpass.masks.terms import TRUE, Const, Leaf, Load, Op, Select, Term, float_dtype, symbols_in
+from attnpass.masks.terms import TRUE, Axis, Const, Leaf, Load, Op, Select, Term, axes_in, float_dtype, symbols_in
 
 aten = torch.ops.aten
 # An added constant below this is a mask's fill rather than a bias. Either reading is exact; this one is faster.
@@ -155,6 +155,20 @@ class Scores:
             mask = replace(mask, fill=-math.inf)
         return replace(self, scale=self.scale * number, softcap=self.softcap * number, mask=mask)
 
+    def check(self, key: Axis, differentiable: bool) -> None:
+        """Raise Declined unless a Site can stand for these scores."""
+        if self.factor is not None and key in axes_in(self.factor):
+            raise Declined("The scores are scaled by a factor that differs from key to key.")
+        if self.forward_only and differentiable:
+            raise Declined("Masked scores are clamped or overwritten again, and that gradient is not reproduced.")
+
+    def scaled_query(self, query: Term, dtype: torch.dtype) -> Term:
+        """Q in `dtype`, with the run-time factor folded in."""
+        query = pointwise.as_float(query, dtype)
+        return (
+            query if self.factor is None else pointwise.as_float(arithmetic(aten.mul.Tensor, query, self.factor), dtype)
+        )
+
     def floored(self, lowest: float) -> "Scores":
         """After a clamp at the dtype's lowest value, by which models keep a sum of masks from reaching -inf."""
         mask, floor = self.mask, pointwise.constant(lowest, self.dtype)
@@ -254,9 +268,11 @@ class Peeler:
         fill = self._number(b)
         if fill is None or not fill < math.inf:
             raise Declined("Scores are overwritten by a tensor or by a value that is not a fill.")
-        return scores.masked(
-            scores.mask.hidden_by(condition, pointwise.constant(fill, scores.dtype).value, scores.dtype)
-        )
+        mask, fill = scores.mask, pointwise.constant(fill, scores.dtype).value
+        # Of two different overwrites one ends up in the bias, which does not stop a gradient.
+        mixed = mask.keep is not TRUE and not mask.adds_score and mask.fill != fill
+        scores = replace(scores, forward_only=scores.forward_only or mixed)
+        return scores.masked(mask.hidden_by(condition, fill, scores.dtype))
 
 
 def converted(scores: Scores, dtype: torch.dtype) -> Scores:

@@ -20,6 +20,10 @@ COMPARE = {Opcode.ROW_AT_LEAST: torch.ge, Opcode.ROW_AT_MOST: torch.le, Opcode.R
 @pytest.fixture(autouse=True)
 def _native_library():
     build.load()
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)  # so that work is shared out, and unevenly
+    yield
+    torch.set_num_threads(threads)
 
 
 def strided(rng, *shape, dtype=torch.float32):
