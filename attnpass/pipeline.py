@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from torch.fx import GraphModule, Node
 
-from attnpass import inline
+from attnpass import inline, sharded
 from attnpass.config import Config
 from attnpass.errors import AttnpassWarning, Declined, NoKernelError
 from attnpass.find import FINDERS
@@ -41,7 +41,7 @@ class Pipeline:
     def run(self) -> list[SiteReport]:
         try:
             with self._guarding("reading a graph"):
-                refusals = self._open_modules()
+                refusals = self._open_nodes()
                 index = GraphIndex(self.module, self.autocast)
                 lifter, builder = Lifter(index), Builder(index)
         except _Failed:
@@ -76,19 +76,20 @@ class Pipeline:
                 warnings.warn(f"attnpass left attention as it was, because {problem}", AttnpassWarning, stacklevel=1)
             raise _Failed(problem) from error
 
-    def _open_modules(self) -> list[Refusal]:
-        closed = [
-            node for node in self.module.graph.nodes if node.op == "call_function" and node.target in inline.MODULES
-        ]
-        builder = Builder(GraphIndex(self.module, self.autocast)) if closed else None
-        refusals = []
+    def _open_nodes(self) -> list[Refusal]:
+        calls = [node for node in self.module.graph.nodes if node.op == "call_function"]
+        closed = [node for node in calls if node.target in inline.MODULES or sharded.is_sharded_by_head(node)]
+        if not closed:
+            return []
+        builder, refusals = Builder(GraphIndex(self.module, self.autocast)), []
         for node in closed:
-            assert builder is not None
+            is_module = node.target in inline.MODULES
             try:
-                with self._guarding("opening a module"):
-                    inline.open_module(node, builder)
+                with self._guarding("opening a node"):
+                    (inline.open_module if is_module else sharded.localise)(node, builder)
             except (Declined, _Failed) as reason:
-                refusals.append(Refusal(node, inline.MODULES[node.target][0], str(reason)))
+                # The finder reports an SDPA call that stayed as it was.
+                refusals += [Refusal(node, inline.MODULES[node.target][0], str(reason))] if is_module else []
         return refusals
 
     def _find(self, index: GraphIndex, lifter: Lifter) -> Iterator[Site | Refusal]:

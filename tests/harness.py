@@ -26,12 +26,10 @@ class Compiled:
             return compiled
 
         options = {"compiler": "aot_eager", "strict": True, **options}
-        self.function = torch.compile(
-            function, backend=recording, dynamic=dynamic, fullgraph=fullgraph, options=options
-        )
+        self.wrapped = torch.compile(function, backend=recording, dynamic=dynamic, fullgraph=fullgraph, options=options)
 
     def __call__(self, *args, **kwargs):
-        return self.function(*args, **kwargs)
+        return self.wrapped(*args, **kwargs)
 
     @property
     def sites(self):

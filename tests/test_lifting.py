@@ -165,7 +165,7 @@ def test_layers_share_one_plan_per_distinct_mask(kernel):
 
     compiled = check(layers, qkv()[0], padding(60, 20, total=60), torch.rand(70, 70) < 0.5, kernels=[kernel])
     assert len(compiled.sites) == 6
-    assert compiled.count(ops.plan) + compiled.count(torch.ops.attnpass.slice_plan.default) == 2
+    assert compiled.count(ops.plan) + compiled.count(torch.ops.attnpass.slice_plan_reusable.default) == 2
 
 
 @pytest.mark.parametrize("kernel", ["cpu_flash", "sliced_sdpa"])

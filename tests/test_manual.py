@@ -122,12 +122,13 @@ def test_empty_rows_give_eagers_value(kernel, dtype, fill, adds):
     assert compiled.site.kernel == kernel
 
 
-def test_an_empty_row_spreads_only_over_the_keys_with_the_finite_fill():
+@pytest.mark.parametrize("preferred", ["cpu_flash", "sdpa"])
+def test_an_empty_row_spreads_only_over_the_keys_with_the_finite_fill(preferred):
     def attend(q, k, v, pad):
         i, j = positions(q, k)
-        return (q @ k.mT).masked_fill(j <= i, -math.inf).masked_fill(~pad[:, None, None], -1e4).softmax(-1) @ v
+        return (q @ k.mT).masked_fill(j <= i, -math.inf).masked_fill(~pad[:, None, None], LOWEST).softmax(-1) @ v
 
-    assert check(attend, *(x / 2 for x in qkv()), padding(40, 31)).site.kernel == "cpu_flash"
+    assert check(attend, *qkv(), padding(40, 31), kernels=[preferred]).site.kernel == "cpu_flash"
 
 
 def test_a_nan_query_is_not_taken_for_an_empty_row():

@@ -28,7 +28,7 @@ def test_generate_gives_eagers_tokens_with_no_more_graphs(cache):
     model.generate(**arguments)
     torch.compiler.reset()
     compiled = Compiled(forward, fullgraph=False, compiler="eager")
-    model.forward = compiled.function
+    model.forward = compiled.wrapped
     assert torch.equal(model.generate(**arguments), want)
     assert {site.kernel for site in compiled.sites} == {"cpu_flash"}
     assert len(compiled.graphs) == stock.frame_count
@@ -73,7 +73,10 @@ def test_self_and_cross_attention_each_get_their_own_plan(kernel):
 
     x, memory, _ = qkv(65, 16 * 65 + 1, requires_grad=True)
     compiled = check(block, x, memory, padding(1025, 64, total=1041), kernels=[kernel])
-    assert compiled.count(torch.ops.attnpass.plan.default) + compiled.count(torch.ops.attnpass.slice_plan.default) == 2
+    assert (
+        compiled.count(torch.ops.attnpass.plan.default) + compiled.count(torch.ops.attnpass.slice_plan_reusable.default)
+        == 2
+    )
 
 
 def test_threads_get_their_own_answers():

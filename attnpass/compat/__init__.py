@@ -109,6 +109,10 @@ def mutates(op: OpOverload | OpOverloadPacket) -> bool:
     return any(overload._schema.is_mutable and "out" not in overload._overloadname for overload in overloads)
 
 
+def schema_text(op: OpOverload) -> str:
+    return str(op._schema)
+
+
 def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """A call's arguments by their names in the schema, defaults included."""
     schema = op._schema.arguments

@@ -24,6 +24,7 @@ class GraphIndex:
 
     def __init__(self, module: GraphModule, autocast: Autocast | None = None) -> None:
         self.module = module
+        self.is_root = autocast is None  # a subgraph starts in the state of the node that calls it
         self.nodes = list(module.graph.nodes)
         self.position = {node: position for position, node in enumerate(self.nodes)}
         self._aliases: dict[int | None, list[Node]] = defaultdict(list)

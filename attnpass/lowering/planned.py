@@ -12,6 +12,7 @@ from torch.fx import Node
 from attnpass import compat
 from attnpass.errors import Declined
 from attnpass.graph.nodes import example
+from attnpass.lowering.identity import identity
 from attnpass.lowering.kernel import Attended
 from attnpass.masks import pointwise
 from attnpass.masks.emit import Emitter
@@ -100,7 +101,9 @@ def plan_inputs(site: Site, emitter: Emitter) -> PlanInputs:
     return PlanInputs(code, operands, node, bias[1][3] != axes.key)
 
 
-def shared_plan(site: Site, emitter: Emitter, inputs: PlanInputs, op: Callable[..., torch.Tensor]) -> Node:
+def shared_plan(
+    site: Site, emitter: Emitter, inputs: PlanInputs, op: Callable[..., torch.Tensor], reusable: bool = True
+) -> Node:
     """Sites with equal masks have equal inputs, and so get the same node."""
     lengths = site.axes.query.size, site.axes.key.size
 
@@ -108,7 +111,8 @@ def shared_plan(site: Site, emitter: Emitter, inputs: PlanInputs, op: Callable[.
         bias = inputs.bias
         if bias is not None and example(bias).requires_grad:
             bias = emitter.call("detach", bias)
-        return emitter.call(op, list(inputs.code), list(inputs.operands), bias, inputs.bias_by_distance, *lengths)
+        arguments = list(inputs.code), list(inputs.operands), bias, inputs.bias_by_distance, *lengths
+        return emitter.call(op, *(identity(site.whole_mask.terms, emitter) if reusable else ()), *arguments)
 
     return emitter.builder.shared((op, inputs, lengths), plan)
 

@@ -26,7 +26,7 @@ def check(site: Site, requested: bool) -> None:
     if site.softcap or site.sinks is not None or site.wants_statistics:
         raise Declined("SDPA has no softcap, sinks or log-sum-exp.")
     if _overwrites_finitely(mask):
-        if mask.fill > _OVERWRITING_FILL or (mask.adds_bias and mask.bias is not None and mask.fill > -1e30):
+        if mask.fill > _OVERWRITING_FILL or mask.bias is not None:
             raise Declined(f"Hidden scores are overwritten with {mask.fill:g}, and SDPA can only add to them.")
         if site.dropout:
             raise Declined("Rows without a visible key would lose their dropout.")

@@ -14,6 +14,8 @@ from attnpass.masks.emit import Emitter
 from attnpass.site import Site
 
 MAX_LENGTH = 1 << 24
+# A smaller plan takes less time to make in C++ than to look up in Python.
+MIN_SCORES_TO_REUSE = 512 * 512
 
 
 def check(site: Site, requested: bool) -> None:
@@ -37,7 +39,9 @@ def _torch_has_matrix_units(dtype: torch.dtype) -> bool:
 def emit(site: Site, emitter: Emitter) -> Attended:
     call = emitter.call
     inputs = planned.plan_inputs(site, emitter)
-    plan = planned.shared_plan(site, emitter, inputs, ops.plan) if inputs.code or inputs.bias else None
+    reusable = planned.hint(site, site.axes.query.size * site.axes.key.size) >= MIN_SCORES_TO_REUSE
+    op = ops.reusable_plan if reusable else ops.plan
+    plan = planned.shared_plan(site, emitter, inputs, op, reusable) if inputs.code or inputs.bias else None
     seed = call(torch.randint, 1 << 62, (1,), device="cpu") if site.dropout else None
     results = call(
         ops.attend_differentiable if site.differentiable else ops.attend,

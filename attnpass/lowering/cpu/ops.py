@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attnpass import compat
 from attnpass.lowering.planned import Flag, empty_heads
+from attnpass.reuse import reusable
 
 _BLOCK = 64
 _PROBLEM = (
@@ -25,6 +26,7 @@ _library.define(
     f"bool wants_bias, {_PROBLEM}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 plan = torch.ops.attnpass.plan.default
+reusable_plan = reusable(plan)
 attend = torch.ops.attnpass.attend.default
 attend_differentiable = torch.ops.attnpass.attend_differentiable.default
 attend_backward = torch.ops.attnpass.attend_backward.default

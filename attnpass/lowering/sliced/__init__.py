@@ -27,7 +27,7 @@ def emit(site: Site, emitter: Emitter) -> Attended:
         *(emitter.whole(x.term, x.axes) for x in (site.query, site.key, site.value)),
         inputs.bias,
         planned.sinks(site, emitter),
-        planned.shared_plan(site, emitter, inputs, ops.plan),
+        planned.shared_plan(site, emitter, inputs, ops.reusable_plan),
         list(inputs.operands),
         list(inputs.code),
         site.scale,

@@ -8,6 +8,7 @@ from torch import Tensor
 from attnpass.lowering.planned import empty_heads
 from attnpass.lowering.sliced.attend import Problem, empty_rows
 from attnpass.lowering.sliced.plan import make_plan, plan_size
+from attnpass.reuse import reusable
 
 _PROBLEM = (
     "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks, Tensor plan, Tensor[] operands, "
@@ -26,6 +27,7 @@ _library.define(
     f"attend_sliced_backward(Tensor grad_out, Tensor grad_lse, bool[] wanted, {_PROBLEM}) -> Tensor[]", tags=_TAGS
 )
 plan = torch.ops.attnpass.slice_plan.default
+reusable_plan = reusable(plan)
 attend = torch.ops.attnpass.attend_sliced.default
 attend_backward = torch.ops.attnpass.attend_sliced_backward.default
 
