@@ -77,6 +77,8 @@ class Site:
     log2_max: Node | None = None
     unexpressed: str = ""  # why `mask` is not the whole truth; only the site's own kernel can run it then
     drops_mask_if_full: bool = False
+    padded_queries: sympy.Expr = sympy.S.Zero  # the last rows of Q, which a wrapper added for its own kernel
+    cross_attention: bool = False  # the lengths may differ, so a kernel for self-attention must not keep the site
     producers: frozenset[Node] = frozenset()  # the nodes that make the mask, in mod bodies too
     consumed: frozenset[Node] = frozenset()  # nodes that a kernel makes useless
     retargeted: Mapping[Node, Callable[..., Any]] = field(default_factory=dict)  # exact edits that passes ask for

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch.fx import Node
 
-from attnpass.find import flex, manual, sdpa
+from attnpass.find import flex, laser, manual, sdpa
 from attnpass.masks.lift import Lifter
 from attnpass.site import Site
 
@@ -13,4 +13,5 @@ FINDERS: dict[str, Callable[[Node, Lifter], Site | None]] = {
     "sdpa": sdpa.find,
     "manual": manual.find,
     "flex": flex.find,
+    "laser": laser.find,
 }

@@ -7,7 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 
-from attnpass.passes import causal_flag, drop_full_mask, logical_not, undo_repeat_kv
+from attnpass.passes import (
+    absorb_transposes,
+    causal_flag,
+    cross_attention_fusion,
+    drop_full_mask,
+    logical_not,
+    undo_repeat_kv,
+)
 from attnpass.site import Site
 
 
@@ -23,4 +30,5 @@ class Pass:
 
 
 # In the order in which they run. All of them are exact.
-PASSES = {p.name: p for p in map(Pass.of, (logical_not, drop_full_mask, causal_flag, undo_repeat_kv))}
+_MODULES = (logical_not, drop_full_mask, causal_flag, undo_repeat_kv, cross_attention_fusion, absorb_transposes)
+PASSES = {p.name: p for p in map(Pass.of, _MODULES)}

@@ -1,0 +1,70 @@
+"""Calls of mindiesd's laser attention, whose operands its wrapper has padded with zeros."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+
+import sympy
+from torch.fx import Node
+
+from attnpass import compat
+from attnpass.errors import Declined
+from attnpass.find.operands import HeadLayout, require_plain
+from attnpass.graph.nodes import argument, as_number, example, shape_of, torch_name
+from attnpass.masks.lift import Lifter
+from attnpass.masks.terms import ZERO
+from attnpass.site import Output, Site
+
+_OUTPUT = 1  # after the softmax statistics
+_TOKENS = 2  # the dimension, in BNSD
+# Lengths are padded to a multiple of _PAD_STEP, and `pre_tokens` holds the number of padded keys or _NO_PADDING.
+_PAD_STEP, _NO_PADDING = 256, 2**31 - 1
+
+
+def find(node: Node, lifter: Lifter) -> Site | None:
+    op = node.target
+    if not isinstance(op, compat.OpOverload | compat.OpOverloadPacket) or str(op).split(".")[:2] != ["mindiesd", "la"]:
+        return None
+    call = compat.named_arguments(op if isinstance(op, compat.OpOverload) else op.default, node.args, node.kwargs)
+    used = [user for user in node.users if user.users or user.target is not operator.getitem]
+    if len(used) != 1 or used[0].target is not operator.getitem or used[0].args[1] != _OUTPUT:
+        raise Declined("The call's results are not used in the usual way.")
+    inputs = [call[name] for name in ("query", "key", "value")]
+    require_plain([used[0], *inputs])
+    out, padding = example(used[0]), int(example(call["pre_tokens"]))
+    if any(call[name] is not None for name in ("atten_mask", "alibi_mask", "drop_mask")) or call["keep_prob"] != 1:
+        raise Declined("mindiesd does not document what laser attention does with a mask or with dropout.")
+    if call["input_layout"] != "BNSD" or call["next_tokens"] != 1 or _PAD_STEP <= padding != _NO_PADDING or padding < 0:
+        raise Declined("The layout or the window is not the one that mindiesd's own wrapper passes.")
+    query, *keys_and_values = (lifter.opaque(x, node) for x in inputs)
+    padded_keys = 0 if padding == _NO_PADDING else padding
+    unpadded = [
+        replace(x, shape=(*x.shape[:_TOKENS], x.shape[_TOKENS] - padded_keys, x.shape[3])) for x in keys_and_values
+    ]
+    layout = HeadLayout(shape_of(out)[:2], query, *unpadded)
+    operands = layout.operands(out.dtype)
+    return Site(
+        lifter,
+        node,
+        "laser",
+        layout.axes,
+        out.dtype,
+        operands["query"],
+        operands["key"],
+        operands["value"],
+        Output(used[0]),
+        scale=as_number(call["scale_value"]),
+        padded_queries=_padded_tokens(call["query"]),
+        consumed=frozenset([node, *node.users]),
+    )
+
+
+def _padded_tokens(node: Node) -> sympy.Expr:
+    """How many rows of zeros the graph has appended."""
+    if torch_name(node) == "contiguous":
+        return _padded_tokens(argument(node, 0, "input"))
+    parts: Sequence[Node] = argument(node, 0, "tensors") if torch_name(node) == "cat" else ()
+    if len(parts) != 2 or torch_name(parts[1]) != "zeros":
+        return ZERO
+    along_tokens = argument(node, 1, "dim", 0) in (_TOKENS, _TOKENS - 4)
+    return shape_of(example(parts[1]))[_TOKENS] if along_tokens else _padded_tokens(parts[0])
