@@ -55,7 +55,7 @@ def layers(q, k, v, live, bias):
     return [
         sdpa(q, k, v),
         sdpa(q, k, v, is_causal=True),
-        sdpa(q, q, q, (i.T <= i) & (i.T > i - 4)),
+        sdpa(q, q, q, (i >= i.T) & (i - 4 < i.T)),
         sdpa(q, k, v, (i * j) % 3 == 1),
         sdpa(q, k, v, bias),
         sdpa(q, k, v, live[:, None, None]),

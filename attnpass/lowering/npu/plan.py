@@ -39,7 +39,7 @@ def make_plan(
     shape: list[int],
     device: torch.device,
 ) -> tuple[Tensor, Tensor]:
-    """The plan for an outline's fields and perhaps a block list, or else for a whole mask; and which rows have a key."""
+    """The plan for an outline and perhaps a block list, or else for a whole mask; and which rows have a key."""
     sizes = Sizes(*shape)
     outline = Outline(*fields) if table is None else Outline.around(table.expand(-1, -1, -1, sizes.keys))
     header = outline.first.new_ones(_HEADER)
