@@ -11,6 +11,7 @@ from attnpass import compat
 from attnpass.errors import Declined
 from attnpass.find.operands import HeadLayout, require_plain
 from attnpass.graph.nodes import argument, as_number, example, shape_of, torch_name
+from attnpass.masks.formula import with_item
 from attnpass.masks.lift import Lifter
 from attnpass.masks.terms import ZERO
 from attnpass.site import Output, Site
@@ -37,9 +38,10 @@ def find(node: Node, lifter: Lifter) -> Site | None:
     if call["input_layout"] != "BNSD" or call["next_tokens"] != 1 or _PAD_STEP <= padding != _NO_PADDING or padding < 0:
         raise Declined("The layout or the window is not the one that mindiesd's own wrapper passes.")
     query, *keys_and_values = (lifter.opaque(x, node) for x in inputs)
-    padded_keys = 0 if padding == _NO_PADDING else padding
+    padded_keys = 0 if padding == _NO_PADDING else compat.size_expr(example(call["pre_tokens"]))
     unpadded = [
-        replace(x, shape=(*x.shape[:_TOKENS], x.shape[_TOKENS] - padded_keys, x.shape[3])) for x in keys_and_values
+        replace(x, shape=with_item(x.shape, _TOKENS, sympy.expand(x.shape[_TOKENS] - padded_keys)))
+        for x in keys_and_values
     ]
     layout = HeadLayout(shape_of(out)[:2], query, *unpadded)
     operands = layout.operands(out.dtype)

@@ -80,7 +80,7 @@ def test_a_laser_call_with_unequal_lengths_becomes_fusion_attention(queries, key
     assert (run.call.key.size(2), mindiesd.calls) == (keys, [])
 
 
-@pytest.mark.parametrize(("keys", "options"), [(30, {}), (20, {"passes": []})])
+@pytest.mark.parametrize(("keys", "options"), [(30, {}), (30, {"dynamic": True}), (20, {"passes": []})])
 def test_a_laser_call_stays_for_self_attention_or_without_the_pass(keys, options):
     compiled, operands = Compiled(laser, **options), half(30, keys)
     assert_same(Run.of(compiled, *moved(operands)).result, sdpa(*operands))
