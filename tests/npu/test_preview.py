@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import flex_attention
 
 import attnpass
+from attnpass.lowering.npu import reading
 from tests.harness import Compiled, padding, qkv
 
 sdpa = F.scaled_dot_product_attention
@@ -83,6 +84,15 @@ def test_a_site_outside_the_limits_is_declined_with_the_reason(reason, function,
     site = preview(function, *qkv(9, **options))
     assert site.kernel == kernel
     assert any(x.startswith("npu_fusion_attention: ") and reason in x for x in site.declined)
+
+
+def test_a_flex_mod_that_needs_a_large_tensor_stays_with_flex(monkeypatch):
+    def attention(q, k, v):
+        return flex_attention(q, k, v, lambda score, b, h, i, j: score + (i * j) % 5)
+
+    assert preview(attention, *qkv(9)).kernel == "npu_fusion_attention"
+    monkeypatch.setattr(reading, "MAX_TABLE_FOR_FLEX", 9 * 9)
+    assert preview(attention, *qkv(9)).kernel == "flex"
 
 
 def test_the_example_runs(capsys):

@@ -37,8 +37,8 @@ def test_a_model_equals_cpu_eager(name):
         assert [call.pse is None or call.pse.size(2) for call in run.calls] == [True, 1] * 2
 
 
-@pytest.mark.parametrize("name", ["llama_packed_sdpa"])
-def test_a_models_gradients_equal_cpu_eager(name):
+def test_a_models_gradients_equal_cpu_eager():
+    name = "llama_packed_sdpa"
     model, inputs = CASES[name]()
     twin = copy.deepcopy(model).to("npu")
 
