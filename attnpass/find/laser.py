@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import replace
 
 import sympy
 from torch.fx import Node
@@ -11,10 +10,10 @@ from attnpass import compat
 from attnpass.errors import Declined
 from attnpass.find.operands import HeadLayout, require_plain
 from attnpass.graph.nodes import argument, as_number, example, shape_of, torch_name
-from attnpass.masks.formula import with_item
+from attnpass.masks import algebra
 from attnpass.masks.lift import Lifter
-from attnpass.masks.terms import ZERO
-from attnpass.site import Output, Site
+from attnpass.masks.terms import ZERO, Axis
+from attnpass.site import Operand, Output, Site
 
 _OUTPUT = 1  # after the softmax statistics
 _TOKENS = 2  # the dimension, in BNSD
@@ -37,28 +36,29 @@ def find(node: Node, lifter: Lifter) -> Site | None:
         raise Declined("mindiesd does not document what laser attention does with a mask or with dropout.")
     if call["input_layout"] != "BNSD" or call["next_tokens"] != 1 or _PAD_STEP <= padding != _NO_PADDING or padding < 0:
         raise Declined("The layout or the window is not the one that mindiesd's own wrapper passes.")
-    query, *keys_and_values = (lifter.opaque(x, node) for x in inputs)
+    layout = HeadLayout(inputs, out, node, lifter)
     padded_keys = 0 if padding == _NO_PADDING else compat.size_expr(example(call["pre_tokens"]))
-    unpadded = [
-        replace(x, shape=with_item(x.shape, _TOKENS, sympy.expand(x.shape[_TOKENS] - padded_keys)))
-        for x in keys_and_values
-    ]
-    layout = HeadLayout(shape_of(out)[:2], query, *unpadded)
-    operands = layout.operands(out.dtype)
+    tokens = Axis("k", sympy.expand(layout.axes.key.size - padded_keys))
+    query, key, value = layout.operands
     return Site(
         lifter,
         node,
         "laser",
-        layout.axes,
+        layout.axes._replace(key=tokens),
         out.dtype,
-        operands["query"],
-        operands["key"],
-        operands["value"],
+        query,
+        _shortened(key, tokens),
+        _shortened(value, tokens),
         Output(used[0]),
         scale=as_number(call["scale_value"]),
         padded_queries=_padded_tokens(call["query"]),
         consumed=frozenset([node, *node.users]),
     )
+
+
+def _shortened(operand: Operand, tokens: Axis) -> Operand:
+    batch, head, padded, feature = operand.axes
+    return Operand(algebra.substitute(operand.term, {padded: tokens.value}), (batch, head, tokens, feature))
 
 
 def _padded_tokens(node: Node) -> sympy.Expr:

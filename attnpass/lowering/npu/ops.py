@@ -40,6 +40,8 @@ def _schedule(query: Tensor, key: Tensor, plan: Tensor, table: Tensor | None, la
 def _forward(
     query: Tensor, key: Tensor, value: Tensor, plan: Tensor, table: Tensor | None, layout: str, *rest: Any
 ) -> tuple[Tensor, Tensor]:
+    if key.shape != value.shape:  # tracing does not always check this, and slicing would hide it
+        raise RuntimeError(f"attnpass: K is {tuple(key.shape)} and V is {tuple(value.shape)}.")
     return _schedule(query, key, plan, table, layout).forward(query, key, value, layout, *rest)
 
 

@@ -1,5 +1,6 @@
 """Whatever the outline or the mask, the planned operator equals SDPA."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -71,3 +72,10 @@ def test_a_right_padded_window_takes_a_call_for_each_band():
 def test_more_sequences_than_one_call_takes():
     keep = torch.eye(520, dtype=torch.bool).expand(2, 1, -1, -1)
     assert [len(call.actual_seq_qlen) for call in check(keep).calls] == [1024, 16]
+
+
+def test_values_of_another_length_than_the_keys_are_refused():
+    (q, k, _), (_, _, v), keep = moved([qkv(9), qkv(12), padding(5, 5, total=9)[:, None, None]])
+    plan, _ = ops.plan([], None, [], keep, [2, 9, 9], q.device)
+    with pytest.raises(RuntimeError, match="K is"):
+        ops.attend(q, k, v, plan, keep, "BNSD", 0.5, False)
