@@ -49,14 +49,14 @@ class Run:
 class OnDevice(Compiled):
     def __init__(self, function, **options):
         super().__init__(function, **options)
-        self.function = function
+        self.eager = function
 
     def check(self, *args):
         """Assert that outputs and gradients equal eager's on the CPU."""
         run = Run.of(with_gradients, self, *moved(args))
         # The CPU's fused kernel has a gradient of its own on rows that are all finfo.min.
         with sdpa_kernel(SDPBackend.MATH):
-            assert_same(run.result, with_gradients(self.function, *args))
+            assert_same(run.result, with_gradients(self.eager, *args))
         return run
 
 
