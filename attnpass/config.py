@@ -32,7 +32,7 @@ class Config:
     @property
     def pass_names(self) -> list[str]:
         """In the order in which they run."""
-        return [name for name in PASSES if name in self.passes or "default" in self.passes]
+        return [name for name, x in PASSES.items() if name in self.passes or (x.exact and "default" in self.passes)]
 
 
 def _name(kind: str, known: Callable[[], Collection[str]]) -> Callable[[str, Any], str]:

@@ -86,7 +86,9 @@ def tensor_parallel(rank, mesh, local=True):
 
 
 def tensor_parallel_on_dtensors(rank, mesh):
-    tensor_parallel(rank, mesh, local=False)
+    # torch has no sharding rule for its fused CPU kernel, and searches for one at great length while tracing.
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        tensor_parallel(rank, mesh, local=False)
 
 
 def dtensors_that_need_communication_are_left_alone(rank, mesh):

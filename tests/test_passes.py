@@ -6,7 +6,7 @@ from expecttest import assert_expected_inline
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from attnpass.lowering.cpu import ops
-from tests.harness import Compiled, assert_same, check, padding, positions, qkv
+from tests.harness import Compiled, assert_same, check, padding, positions, qkv, with_gradients
 
 
 def calls(compiled):
@@ -154,3 +154,28 @@ def test_only_the_listed_passes_run():
     everything = ["logical_not", "causal_flag", "undo_repeat_kv"]
     for passes, applied in (([], []), (["causal_flag"], ["causal_flag"]), (["default"], everything)):
         assert check(attend, *qkv(kv_heads=2), passes=passes).site.rewrites == applied
+
+
+def self_attention(x, memory, weight, pad):
+    q, k = (torch.nn.functional.linear(tokens, weight) for tokens in (x, memory))
+    return (q @ k.mT / 4 + torch.where(pad, 0, torch.finfo().min)[:, None, None]).softmax(-1) @ k
+
+
+@pytest.mark.parametrize("kernel", ["cpu_flash", "sliced_sdpa", "sdpa"])
+def test_skip_padded_queries_zeroes_padding_and_keeps_real_tokens(kernel):
+    def attend(x, weight, pad):
+        return self_attention(x, x, weight, pad)
+
+    def zeroed(x, weight, pad):
+        return attend(x, weight, pad) * pad[:, None, :, None]
+
+    inputs = qkv(requires_grad=True)[0], torch.randn(16, 16) / 4, padding(60, 9)
+    assert "skip_padded_queries" not in check(attend, *inputs).site.rewrites
+    compiled = Compiled(attend, passes=["default", "skip_padded_queries"], kernels=[kernel])
+    assert_same(with_gradients(compiled, *inputs), with_gradients(zeroed, *inputs))
+    assert (compiled.site.mask, compiled.site.kernel) == ("key padding, query padding", kernel)
+
+
+def test_skip_padded_queries_declines_cross_attention_of_equal_length():
+    inputs = *qkv()[:2], torch.randn(16, 16) / 4, padding(60, 9)
+    assert check(self_attention, *inputs, passes=["skip_padded_queries"]).site.rewrites == []

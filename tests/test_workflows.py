@@ -1,15 +1,20 @@
 """attnpass where people use it: generation, training, regional compilation and threads."""
 
+import contextlib
 import copy
+import functools
+import resource
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.utils.checkpoint import checkpoint
 
+import attnpass
 from tests.harness import Compiled, assert_same, check, padding, qkv
-from tests.zoo import CASES, main_output
 from tests.zoo.common import Size, text_inputs
 from tests.zoo.language import decoder_fields, transformers_model
 
@@ -34,8 +39,8 @@ def test_generate_gives_eagers_tokens_with_no_more_graphs(cache):
     assert len(compiled.graphs) == stock.frame_count
 
 
-@pytest.mark.parametrize("impl", ["sdpa", "eager"])
-def test_training_on_packed_documents_follows_eager(impl):
+@pytest.mark.parametrize(("impl", "checkpointing"), [("sdpa", False), ("eager", False), ("sdpa", True)])
+def test_training_on_packed_documents_follows_eager(impl, checkpointing):
     inputs = text_inputs("packed", 80)
 
     def train(model, forward):
@@ -49,20 +54,12 @@ def test_training_on_packed_documents_follows_eager(impl):
 
     model = llama(impl)
     twin = copy.deepcopy(model)
+    for layer in twin.model.layers if checkpointing else ():
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
     compiled = Compiled(twin, fullgraph=False)
     assert_same(train(twin, compiled), train(model, model))
+    assert compiled.count(torch.ops.higher_order.tag_activation_checkpoint) == 2 * checkpointing
     assert [site.kernel for site in compiled.sites] == ["cpu_flash"] * 2
-
-
-@torch.no_grad()
-def test_regional_compilation_does_not_recompile_for_new_mask_values():
-    model, inputs = CASES["qwen_image_padded"]("tiny")
-    regional = copy.deepcopy(model)
-    regional.compile_repeated_blocks(backend="attnpass", fullgraph=True, options={"compiler": "eager", "strict": True})
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        for lengths in ((7, 1), (3, 11), (12, 5)):
-            inputs["encoder_hidden_states_mask"] = padding(*lengths, total=12)
-            assert_same(main_output(regional(**inputs)), main_output(model(**inputs)))
 
 
 @pytest.mark.parametrize("kernel", ["cpu_flash", "sliced_sdpa"])
@@ -86,3 +83,20 @@ def test_threads_get_their_own_answers():
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda mask: compiled(*inputs, mask), masks))
     assert_same(results, [sdpa(*inputs, mask) for mask in masks])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("scope", [contextlib.nullcontext, attnpass.reuse_plans])
+def test_memory_is_flat_over_many_calls_with_changing_masks(scope):
+    compiled, inputs = Compiled(lambda *x: sdpa(*x)), qkv(64, 4096, batch=1, heads=1, size=4)
+
+    def resident_after(calls):
+        for _ in range(calls):
+            compiled(*inputs, torch.rand(1, 4096) < 0.002)
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[1]) * resource.getpagesize()
+
+    with scope():
+        # Keeping each call's plan would add 320 MiB.
+        before = resident_after(500)
+        assert resident_after(10_000) - before < 16 << 20

@@ -12,7 +12,7 @@ from attnpass.masks.terms import Leaf, Term, is_size, leaves_in, symbols_in
 
 
 def identity(terms: Sequence[Term], emitter: Emitter) -> tuple[str, list[sympy.Expr], list[Node]]:
-    """The leading arguments of a reusable plan: the terms' form, their symbolic sizes, and the tensors that they read."""
+    """The leading arguments of a reusable plan: the terms' form, their sizes and the tensors that they read."""
     whole, lifter = sympy.Tuple(*terms), emitter.lifter
     origins = [origin for leaf in leaves_in(whole) for origin in _origins(leaf, lifter)]
     # Any other tensor lives in memory that the compiled code also uses for other values.

@@ -13,6 +13,7 @@ from attnpass.passes import (
     cross_attention_fusion,
     drop_full_mask,
     logical_not,
+    skip_padded_queries,
     undo_repeat_kv,
 )
 from attnpass.site import Site
@@ -23,12 +24,22 @@ class Pass:
     name: str
     help: str
     rewrite: Callable[[Site], Site | None]
+    exact: bool = True  # a pass that changes values runs only if it is listed
 
     @classmethod
     def of(cls, module: ModuleType) -> "Pass":
-        return cls(module.__name__.rpartition(".")[2], (module.__doc__ or "").partition("\n")[0], module.rewrite)
+        name, summary = module.__name__.rpartition(".")[2], (module.__doc__ or "").partition("\n")[0]
+        return cls(name, summary, module.rewrite, getattr(module, "EXACT", True))
 
 
-# In the order in which they run. All of them are exact.
-_MODULES = (logical_not, drop_full_mask, causal_flag, undo_repeat_kv, cross_attention_fusion, absorb_transposes)
+# In the order in which they run.
+_MODULES = (
+    logical_not,
+    skip_padded_queries,
+    drop_full_mask,
+    causal_flag,
+    undo_repeat_kv,
+    cross_attention_fusion,
+    absorb_transposes,
+)
 PASSES = {p.name: p for p in map(Pass.of, _MODULES)}

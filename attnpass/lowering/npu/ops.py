@@ -8,6 +8,7 @@ from torch import Tensor
 from attnpass.lowering.npu import vendor
 from attnpass.lowering.npu.plan import make_plan, plan_size, schedule_of, seen_shape
 from attnpass.lowering.npu.schedule import Schedule, Sizes, statistics_size
+from attnpass.reuse import reusable
 
 _PROBLEM = "Tensor query, Tensor key, Tensor value, Tensor plan, Tensor? table, str layout, float scale"
 _library = torch.library.Library("attnpass", "FRAGMENT")
@@ -22,6 +23,7 @@ _library.define(f"npu_attend({_PROBLEM}, bool for_backward) -> (Tensor, Tensor)"
 _library.define(f"npu_attend_backward(Tensor grad, Tensor out, Tensor statistics, {_PROBLEM}) -> Tensor[]", tags=_TAGS)
 _library.define("npu_compressed_mask(Tensor like) -> Tensor")
 plan = torch.ops.attnpass.npu_plan.default
+reusable_plan = reusable(plan)
 attend = torch.ops.attnpass.npu_attend.default
 attend_backward = torch.ops.attnpass.npu_attend_backward.default
 compressed_mask = torch.ops.attnpass.npu_compressed_mask.default

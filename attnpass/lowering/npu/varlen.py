@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from attnpass.errors import Declined
 from attnpass.graph.builder import Builder
+from attnpass.lowering.identity import identity
 from attnpass.lowering.kernel import Attended, Kernel
 from attnpass.lowering.npu import empty_rows, ops
 from attnpass.lowering.npu.operands import emit_operands, extent, heads_first, layout_of
@@ -109,7 +110,8 @@ def _shared_plan(site: Site, keep: Boolean, emitter: Emitter) -> tuple[Node, Nod
         table = emitter.tensor(keep, axes)
 
     def plan() -> tuple[Node, Node]:
-        results = call(ops.plan, list(fields), listed, block_shape, table, list(sizes), device)
+        arguments = list(fields), listed, block_shape, table, list(sizes), device
+        results = call(ops.reusable_plan, *identity([keep], emitter), *arguments)
         return call(operator.getitem, results, 0), call(operator.getitem, results, 1)
 
     planned = builder.shared((ops.plan, fields, listed, *block_shape, table, sizes, device), plan)
