@@ -1,8 +1,9 @@
 """The kernels for Apple MPS."""
 
-from attnpass.lowering.flex import FLEX
 from attnpass.lowering.kernel import Target
-from attnpass.lowering.sdpa import SDPA
-from attnpass.lowering.sliced import SLICED_SDPA
+from attnpass.lowering.mps.flex import FLEX
+from attnpass.lowering.mps.hook import legalise_flex_calls
+from attnpass.lowering.mps.sdpa import SDPA, SLICED_SDPA
+from attnpass.lowering.mps.unfused import UNFUSED
 
-TARGET = Target("mps", (FLEX, SDPA, SLICED_SDPA))
+TARGET = Target("mps", (FLEX, SLICED_SDPA, SDPA, UNFUSED), after_decompositions=(legalise_flex_calls,))

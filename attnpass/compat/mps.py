@@ -1,0 +1,71 @@
+"""What the installed torch's MPS FlexAttention lowering can do, asked of its Metal generator."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex as indexing_as_in_mods
+from torch._higher_order_ops.flex_attention import flex_attention as FLEX_ATTENTION
+from torch._ops import OpOverload
+from torch.fx import Graph, GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+
+__all__ = ["FLEX_ATTENTION", "indexing_as_in_mods"]
+
+
+def has_flex_lowering() -> bool:
+    return torch.__version__ >= "2.13"
+
+
+def half_precision_causal_flag_leaks() -> bool:
+    """Before 2.13, SDPA on MPS is reported to attend to future keys with `is_causal` in 16 bits."""
+    return torch.__version__ < "2.13"
+
+
+def _generator() -> ModuleType:
+    return importlib.import_module("torch._inductor.codegen.metal_flex_attention_template")
+
+
+def shader_writes_statistics() -> bool:
+    return "write_lse" in inspect.signature(_generator()._generate_metal_shader).parameters
+
+
+def shader_takes_symbolic_integers() -> bool:
+    return hasattr(_generator(), "_CapturedScalar")
+
+
+def shader_query_block() -> int:
+    return importlib.import_module("torch._inductor.kernel.flex.flex_mps").BLOCK_M
+
+
+@functools.cache
+def shader_has(op: OpOverload, dtype: torch.dtype, operands: int, keywords: tuple[tuple[str, Any], ...] = ()) -> bool:
+    """Whether the generator translates a body that consists of this one op."""
+    graph = Graph()
+    inputs = tuple(graph.placeholder(f"x{position}") for position in range(operands))
+    result = graph.call_function(op, inputs, dict(keywords))
+    graph.output(result)
+    for node in (*inputs, result):
+        node.meta["val"] = torch.empty((), dtype=dtype, device="meta")
+    try:
+        _generator()._fx_graph_to_metal(GraphModule({}, graph), {x.name: x.name for x in inputs}, {}, "out", "t")
+    except NotImplementedError:
+        return False
+    return True
+
+
+def trace_decomposed(mod: GraphModule, inputs: Sequence[Any]) -> GraphModule:
+    """Trace a mod to the ATen ops that Inductor will hand the generator."""
+    from torch._inductor.decomposition import select_decomp_table
+
+    with torch.no_grad(), indexing_as_in_mods():
+        return make_fx(lambda *args: mod(*args), decomposition_table=select_decomp_table())(*inputs)
+
+
+def hint(number: Any) -> Any:
+    """A symbolic number's value in the call being compiled, or None if it depends on data. Adds no guard."""
+    return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
