@@ -1,9 +1,10 @@
 """What the installed torch's MPS FlexAttention lowering can do, asked of its Metal generator."""
 
+import contextlib
 import functools
 import importlib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -16,14 +17,16 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 __all__ = ["FLEX_ATTENTION", "indexing_as_in_mods"]
 
+_TORCH = torch.__version__
+
 
 def has_flex_lowering() -> bool:
-    return torch.__version__ >= "2.13"
+    return _TORCH >= "2.13"
 
 
 def half_precision_causal_flag_leaks() -> bool:
     """Before 2.13, SDPA on MPS is reported to attend to future keys with `is_causal` in 16 bits."""
-    return torch.__version__ < "2.13"
+    return _TORCH < "2.13"
 
 
 def _generator() -> ModuleType:
@@ -64,6 +67,15 @@ def trace_decomposed(mod: GraphModule, inputs: Sequence[Any]) -> GraphModule:
 
     with torch.no_grad(), indexing_as_in_mods():
         return make_fx(lambda *args: mod(*args), decomposition_table=select_decomp_table())(*inputs)
+
+
+@contextlib.contextmanager
+def vmap_inside_op() -> Iterator[None]:
+    """A dispatch mode, such as the one around a compiled graph's first run, switches vmap off inside an operator."""
+    with contextlib.ExitStack() as stack:
+        for name in ("FuncTorchDynamicLayerFrontMode", "FuncTorchBatched", "FuncTorchVmapMode"):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(getattr(torch._C.DispatchKey, name), False))
+        yield
 
 
 def hint(number: Any) -> Any:

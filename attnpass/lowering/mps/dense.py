@@ -70,7 +70,8 @@ def evaluate(
     function: Callable[..., Tensor] = on_one_score
     for axis in reversed(range(4)):
         function = torch.vmap(function, in_dims=(*[0] * len(scores), *(0 if n == axis else None for n in range(4))))
-    with compat_mps.indexing_as_in_mods(), torch.autocast(indices[0].device.type, enabled=False):
+    device = indices[0].device.type
+    with compat_mps.vmap_inside_op(), compat_mps.indexing_as_in_mods(), torch.autocast(device, enabled=False):
         return function(*scores, *indices)
 
 

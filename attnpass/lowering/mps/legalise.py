@@ -18,8 +18,9 @@ from attnpass.lowering.mps.captures import DTYPES, SYMBOLIC_LIMIT, Capture, Capt
 from attnpass.lowering.mps.elements import REDUCTIONS, VIEWS, Element, Elements, Index, Result
 from attnpass.lowering.mps.scalars import Code, Scalar
 
-_CASTS = ("convert_element_type", "_to_copy", "to")
-_FILLS = {"full": 1, "full_like": 1, "scalar_tensor": 0}  # with the position of the value
+# Each with the position of the value among its arguments.
+_CASTS = {"convert_element_type": 0, "_to_copy": 0, "to": 0, "copy": 1}
+_FILLS = {"full": 1, "full_like": 1, "scalar_tensor": 0}
 # Arithmetic on symbolic integers, by its key in RULES.
 _OPERATORS: dict[Any, str] = {
     **{getattr(operator, name): name for name in ("add", "sub", "mul", "neg", "abs", "pow", *rules.COMPARISONS)},
@@ -113,11 +114,11 @@ class _Legaliser:
 
     def _element(self, node: Node, name: str, keywords: dict[str, Any], out: Result) -> Element:
         if name in _CASTS or name in _FILLS:
-            source = self._operand(node.args[_FILLS.get(name, 0)])
+            source = self._operand(node.args[(_CASTS | _FILLS)[name]])
             if name in _FILLS and not isinstance(node.args[_FILLS[name]], Node):
                 return lambda _: arithmetic.constant(source.at(()), out.dtype)
             return lambda index: cast(source.at(index), out.dtype)
-        if name in rules.RULES:
+        if name in rules.RULES or _is_float_function_of_shader(node, out):
             return self._pointwise(node, name, keywords, out)
         if name not in VIEWS and name not in REDUCTIONS:
             raise Declined(f"The shader has no {node.target}, and no exact rule replaces it.")
@@ -186,7 +187,7 @@ class _Legaliser:
         return Elements((), _NUMBER_DTYPES.get(type(argument), torch.bool), lambda _: argument)
 
     def _operand_dtype(self, node: Node, name: str, out: Result) -> torch.dtype:
-        if name in rules.LOGICAL or (out.dtype != torch.bool or name not in (*rules.COMPARISONS, "isnan", "isinf")):
+        if name not in (*rules.COMPARISONS, "isnan", "isinf"):
             return torch.bool if name in rules.LOGICAL else out.dtype
 
         def stand_in(argument: Any) -> Any:
@@ -199,12 +200,10 @@ class _Legaliser:
             return torch.result_type(stand_in(node.args[0]), stand_in(node.args[-1]))
 
     def _pointwise(self, node: Node, name: str, keywords: dict[str, Any], out: Result) -> Element:
-        if isinstance(node.target, compat.OpOverload) and compat.mutates(node.target):
-            _require_unshared(node.args[0])
         if set(keywords) - {"alpha"} or any(isinstance(x, Node) for x in keywords.values()):
             raise Declined(f"No rule replaces {node.target} with these keywords.")
         dtype = self._operand_dtype(node, name, out)
-        candidates = [rule for rule in rules.RULES[name] if kind_of_dtype(dtype) in rule.kinds]
+        candidates = [rule for rule in rules.RULES.get(name, ()) if kind_of_dtype(dtype) in rule.kinds]
 
         def converted(position: int, index: Index) -> Value:
             value = self._operand(node.args[position]).at(index)
@@ -219,6 +218,8 @@ class _Legaliser:
             for rule in candidates:
                 if (result := rule.write(*operands, **keywords)) is not None:
                     return cast(self._own_op_or(result, rule, node, dtype, operands), out.dtype)
+            if _is_float_function_of_shader(node, out):
+                return Scalar(self.code, self._own_op(node, operands), float)
             raise Declined(f"No exact rule replaces {node.target} on these operands.")
 
         is_small_power = name == "pow" and not isinstance(node.args[1], Node)
@@ -239,8 +240,23 @@ class _Legaliser:
         ):
             self.code.note(rule.name)
             return result
+        return replace(result, node=self._own_op(node, operands))
+
+    def _own_op(self, node: Node, operands: list[Value]) -> Node:
+        assert isinstance(node.target, compat.OpOverload)
         args = [self.code.node(x) if isinstance(arg, Node) else x for arg, x in zip(node.args, operands, strict=True)]
-        return replace(result, node=self.code.call(op, *args, **node.kwargs))
+        return self.code.call(node.target, *args, **node.kwargs)
+
+
+def _is_float_function_of_shader(node: Node, out: Result) -> bool:
+    """Floats need no range, so such an op works without a rule as soon as torch has it."""
+    return (
+        isinstance(node.target, compat.OpOverload)
+        and torch.Tag.pointwise in node.target.tags
+        and out.dtype.is_floating_point
+        and not node.kwargs
+        and compat_mps.shader_has(node.target, torch.float32, len(node.args))
+    )
 
 
 def _needed_for(body: GraphModule) -> list[Node]:
@@ -249,7 +265,7 @@ def _needed_for(body: GraphModule) -> list[Node]:
     for node in reversed(body.graph.nodes):
         if node in needed:
             needed.update(node.all_input_nodes)
-        elif isinstance(node.target, compat.OpOverload) and compat.mutates(node.target):
+        if isinstance(node.target, compat.OpOverload) and compat.mutates(node.target):
             _require_unshared(node.args[0])
     return [node for node in body.graph.nodes if node in needed]
 
