@@ -73,8 +73,9 @@ def trace_decomposed(mod: GraphModule, inputs: Sequence[Any]) -> GraphModule:
 def vmap_inside_op() -> Iterator[None]:
     """A dispatch mode, such as the one around a compiled graph's first run, switches vmap off inside an operator."""
     with contextlib.ExitStack() as stack:
-        for name in ("FuncTorchDynamicLayerFrontMode", "FuncTorchBatched", "FuncTorchVmapMode"):
-            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(getattr(torch._C.DispatchKey, name), False))
+        for name in ("DynamicLayerFrontMode", "DynamicLayerBackMode", "Batched", "VmapMode"):
+            key = getattr(torch._C.DispatchKey, f"FuncTorch{name}")
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         yield
 
 

@@ -13,7 +13,8 @@ pytestmark = pytest.mark.usefixtures("shaders")
 
 @torch.library.custom_op("attnpass_tests::is_prime", mutates_args=())
 def is_prime(number: torch.Tensor) -> torch.Tensor:
-    return torch.tensor(number > 1 and all(number % d for d in range(2, int(number))), device=number.device)
+    n = int(number)
+    return torch.tensor(n > 1 and all(n % d for d in range(2, n)), device=number.device)
 
 
 is_prime.register_fake(lambda number: torch.empty_like(number, dtype=torch.bool))

@@ -112,7 +112,7 @@ def test_half_precision(dtype):
 
 def test_grouped_heads_and_one_batch_of_keys():
     q, k, v = operands(50, 70, heads=4, kv_heads=2, size=5, value_size=7)
-    mask = create_block_mask(lambda b, h, q, k: k // 9 <= q // 9, None, None, 50, 70, DEVICE, BLOCK_SIZE=32)
+    mask = create_block_mask(lambda b, h, q, k: k // 9 <= q // 9, BATCH, None, 50, 70, DEVICE, BLOCK_SIZE=32)
     site = compare(lambda q, k, v: flex_attention(q, k, v, block_mask=mask, enable_gqa=True), q, k[:1], v[:1]).site
     assert runs_in_shader(site)
     assert "expand_kv_batch" in site.rewrites
