@@ -5,6 +5,7 @@ import torch
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 import attnpass
+from attnpass.lowering.mps.hook import legalise_flex_calls
 from tests.harness import Compiled, assert_same, with_gradients
 from tests.mps.attention import LENGTH, OPTIONS, attending, blocks, compare, operands, site_of, tensor
 
@@ -24,6 +25,7 @@ def hashed(b, h, q, k):
     return (q * 7919 + k + h) * 104729 % 1000003 < 500000
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize(
     "mask_mod",
     [
@@ -56,6 +58,7 @@ def test_layers_share_a_mask_table_until_its_input_changes():
     assert [table.meta["example_value"].shape for table in tables] == [(1, 1, 1, LENGTH)] * 2
 
 
+@pytest.mark.slow
 def test_more_captures_than_metal_has_buffers(shaders):
     flags = [tensor(torch.rand(LENGTH) > 0.02) for _ in range(23)]
 
@@ -76,6 +79,14 @@ def test_illegal_bias_goes_to_sdpa(shaders):
     assert site.kernel == "sliced_sdpa"
     assert "aten.erf" in site.declined[0]
     assert not shaders
+
+
+def test_warns_when_an_illegal_mod_is_left_to_torch():
+    compiled = torch.compile(
+        attending(hashed), backend="inductor", options={"post_grad_custom_post_pass": legalise_flex_calls}
+    )
+    with pytest.warns(attnpass.AttnpassWarning, match="large or unknown number"):
+        compiled(*operands())
 
 
 def test_block_size_that_the_shader_refuses():

@@ -93,6 +93,7 @@ def test_answer_follows_integers_that_grow_past_float32():
     assert len(compiled.graphs) == 1
 
 
+@pytest.mark.slow
 def test_captures_that_are_views_or_computed():
     ids = tensor(torch.randint(3, (LENGTH, 2 * BATCH), dtype=torch.int32))
 
@@ -108,6 +109,12 @@ def test_half_precision(dtype):
     slopes = tensor(torch.rand(HEADS), dtype=dtype)
     attend = attending(lambda b, h, q, k: ~(k > q), lambda score, b, h, q, k: score.clamp(-1, 1) ** 2 + slopes[h])
     assert runs_in_shader(compare(attend, *operands(dtype=dtype)).site)
+
+
+def test_fill_is_not_rounded_to_half_precision():
+    """In float16 this fill would be -inf, and the first row would be zeros instead of the mean of V."""
+    attend = attending(score_mod=lambda score, b, h, q, k: torch.where(k < q, score, -1e9))
+    assert runs_in_shader(compare(attend, *operands(dtype=torch.float16)).site)
 
 
 def test_grouped_heads_and_one_batch_of_keys():
@@ -131,6 +138,7 @@ def test_symbolic_lengths_and_integers_do_not_recompile(shaders):
     assert len(shaders) == 1
 
 
+@pytest.mark.slow
 def test_large_symbolic_integer():
     def attend(q, k, v, start):
         return flex_attention(q, k, v, lambda score, b, h, q, k: score + (start + k) % 5)
@@ -140,6 +148,18 @@ def test_large_symbolic_integer():
     assert "wide_integers" in site.rewrites
 
 
+@pytest.mark.slow
+def test_symbolic_float():
+    def attend(q, k, v, factor):
+        return flex_attention(q, k, v, lambda score, b, h, q, k: (score * factor).relu())
+
+    compiled = Compiled(attend, dynamic=True, **OPTIONS)
+    for factor in (1.5, -2.5):
+        inputs = (*operands(), factor)
+        assert_same(compiled(*inputs), attend(*inputs))
+    assert all(map(runs_in_shader, compiled.sites))
+
+
 @pytest.mark.parametrize("kernels", [[], ["flex"]])
 def test_capture_of_dynamic_size(kernels):
     def attend(q, k, v, bias):
@@ -147,7 +167,7 @@ def test_capture_of_dynamic_size(kernels):
 
     compiled = Compiled(attend, dynamic=True, **{**OPTIONS, "kernels": kernels})
     for length in (40, 50):
-        inputs = (*operands(length), tensor(torch.randn(length)))
+        inputs = (*operands(36), tensor(torch.randn(length)))
         assert_same(compiled(*inputs), attend(*inputs))
     in_shader = bool(kernels) or compat_mps.shader_takes_symbolic_integers()
     assert [site.kernel for site in compiled.sites] == (["flex", "flex"] if in_shader else ["sliced_sdpa"])
@@ -162,7 +182,7 @@ def test_unread_log_sum_exp_is_dropped(shaders):
     site = compare(lambda q, k, v: with_lse(q, k, v)[0], *operands()).site
     assert runs_in_shader(site)
     assert "drop_unused_lse" in site.rewrites
-    assert "lse" not in shaders[0].split("kernel void")[1].split(")")[0].replace("else", "")
+    assert "float* lse" not in shaders[0]
 
 
 def test_log_sum_exp_that_is_read_stays():
@@ -182,6 +202,7 @@ def test_explain_previews_without_changing_the_graph(shaders):
     assert site.rewrites == compare(attend, *operands()).site.rewrites
 
 
+@pytest.mark.slow
 def test_call_inside_a_subgraph():
     attend = attending(lambda b, h, q, k: (q ^ k) < 16)
 

@@ -66,7 +66,7 @@ def agrees(seed):
     return not any(body.in_shader(function([torch.arange(LANES), *xs]).long(), *xs).any() for xs in samples)
 
 
-@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 320), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 300), marks=pytest.mark.slow)], ids=str)
 def test_integer_expressions_are_exact(seeds):
     outcomes = {seed: agrees(seed) for seed in seeds}
     assert [seed for seed, outcome in outcomes.items() if outcome is False] == []

@@ -78,6 +78,7 @@ EXACT = {
     "wide_arithmetic": ("wide_integers", lambda a, b: a * b + a - abs(b), i64, i64),
     "wide_bits": ("wide_integers", lambda a, b: (a & b) - (a | 1 << 40), i64, i32),
     "wide_constant": ("wide_integers", lambda a: a.long() * 1000003 % 7, i16),
+    "long_constant": ("wide_integers", lambda a: a + 0x123456789ABCDEF1, i64),
     "wide_to_float": ("wide_integers", lambda a: a / 4, i32),
     **{f"wide_{x}": ("wide_integers", getattr(torch, x), i64, i64) for x in ("lt", "le", "eq", "ne")},
     "half_against_number": (None, lambda a: a >= 0.3, torch.bfloat16),
@@ -89,7 +90,12 @@ UP_TO_ROUNDING = {
     "inverse_cube": ("small_power", lambda a: a.clamp(-1e9, 1e9) ** -3),
     "inverse_root": ("small_power", lambda a: aten.pow(a.abs(), -0.5)),
 }
-INTEGER_EDGES = [sign * (1 << bits) + step for bits in (0, 7, 15, 16, 23, 24, 31, 32, 48, 63) for sign in (1, -1) for step in (-1, 0, 1)]
+INTEGER_EDGES = [
+    sign * (1 << bits) + step
+    for bits in (0, 7, 15, 16, 23, 24, 31, 32, 48, 63)
+    for sign in (1, -1)
+    for step in (-1, 0, 1)
+]
 FLOAT_EDGES = [math.nan, math.inf, -math.inf, 0.3, -1e-10, 2.9999998, -0.99999994, 8388607.5, -8388607.5]
 
 
@@ -128,7 +134,9 @@ def test_rule_is_exact(name):
     body = elementwise(function, *dtypes)
     assert rewrite is None or rewrite in body.rewrites or is_upstream(rewrite)
     # The shader returns float32, which would hide the low bits of an integer.
-    difference = elementwise(lambda want, *xs: function(*xs).long() - want, i64, *dtypes) if result in (i32, i64) else None
+    difference = (
+        elementwise(lambda want, *xs: function(*xs).long() - want, i64, *dtypes) if result in (i32, i64) else None
+    )
 
     def agrees(tensors):
         want = function(*tensors)
@@ -173,6 +181,7 @@ def test_every_rule_has_a_property_test():
         (torch.pow, [f32, f32], "No exact rule"),
         (lambda a: torch.log2(a).floor(), [f32], "only approximates"),
         (lambda a: a.sigmoid() > 0.5, [f32], "only approximates"),
+        (operator.lt, [torch.bfloat16, i16], "rounded to"),
         (lambda a: a.bfloat16() > 5, [f32], "keeps in float32"),
     ],
 )

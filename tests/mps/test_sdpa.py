@@ -29,7 +29,9 @@ def sdpa_calls(compiled, *inputs):
     """(keys, whether there was a mask) for each call that the sliced kernel makes."""
     with mock.patch.object(sliced, "F", wraps=F) as spy:
         compiled(*inputs)
-    return [(call.args[1].size(2), call.args[3] is not None) for call in spy.scaled_dot_product_attention.call_args_list]
+    return [
+        (call.args[1].size(2), call.args[3] is not None) for call in spy.scaled_dot_product_attention.call_args_list
+    ]
 
 
 @pytest.mark.parametrize("additive", [False, True])

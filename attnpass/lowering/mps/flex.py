@@ -111,7 +111,9 @@ def emit(site: Site, emitter: Emitter) -> None:
     table = dense.mask_table(site, builder)
     name = f"{site.anchor.name}_mask_lookup"
     builder.index.module.add_module(name, _lookup(dense.axes_used(body_of(call.mask_mod))))
-    site.anchor.args = call._replace(blocks=(*call.blocks[:-1], builder.graph.get_attr(name)), mask_captures=(table,))[:]
+    site.anchor.args = call._replace(blocks=(*call.blocks[:-1], builder.graph.get_attr(name)), mask_captures=(table,))[
+        :
+    ]
 
 
 def _lookup(used: list[bool]) -> GraphModule:
@@ -124,4 +126,6 @@ def _lookup(used: list[bool]) -> GraphModule:
     return GraphModule({}, graph)
 
 
-FLEX = ignoring_unread_statistics(Kernel("flex", "torch's FlexAttention shader, with the mods rewritten for it.", check, emit, rewrites=rewrites))
+FLEX = ignoring_unread_statistics(
+    Kernel("flex", "torch's FlexAttention shader, with the mods rewritten for it.", check, emit, rewrites=rewrites)
+)

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from attnpass import compat
 from attnpass.compat import mps as compat_mps
-from attnpass.errors import AttnpassWarning, Declined
+from attnpass.errors import AttnpassWarning
 from attnpass.graph.nodes import submodule
 from attnpass.lowering.mps.call import FlexCall
 from attnpass.lowering.mps.captures import LIMBS, Form, Numbers
@@ -29,7 +29,7 @@ def legalise_flex_calls(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=compat_mps.FLEX_ATTENTION):
         try:
             editor.edit(node)
-        except Declined as reason:
+        except Exception as reason:  # as in the pipeline: what stock torch compiles must still compile
             message = f"attnpass left a flex_attention mod to torch's Metal generator, which may get it wrong. {reason}"
             warnings.warn(message, AttnpassWarning, stacklevel=1)
 

@@ -32,6 +32,7 @@ _OPERATORS: dict[Any, str] = {
     torch.sym_max: "maximum",
     torch.sym_min: "minimum",
 }
+_HALVES = (torch.float16, torch.bfloat16)
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float32}
 _SYMBOLIC_KINDS = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
 
@@ -60,6 +61,7 @@ class _Legaliser:
         self.captures = Captures(code, numbers, copies[fixed[-1]])
         # Eager gives a mod a float32 score and int64 indices, whatever they were traced as.
         self.from_score = set(fixed[:-4])
+        self.traced_score_dtype = fixed[0].meta["val"].dtype if self.from_score else None
         for node in self.from_score:
             self._know(node, torch.float32, Scalar(code, code.converted(copies[node], float), float))
         for node, size in zip(fixed[-4:], sizes, strict=True):
@@ -82,7 +84,7 @@ class _Legaliser:
         for node in _needed_for(self.body):
             if node not in self.values:
                 self.values[node] = value = self._translate(node)
-                if not value.shape and isinstance(node.meta.get("val"), torch.Tensor):
+                if node not in self.captured and not value.shape and isinstance(node.meta.get("val"), torch.Tensor):
                     value.at(())  # now, or a long chain of ops would exhaust the stack
         if isinstance(result, Node):
             if any(size != 1 for size in self.values[result].shape):
@@ -163,6 +165,8 @@ class _Legaliser:
         if self.from_score.intersection(node.all_input_nodes) and traced.is_floating_point:
             self.from_score.add(node)
             return torch.float32
+        if name in _FILLS and traced == self.traced_score_dtype:
+            return torch.float32
         inputs = [x for x in node.all_input_nodes if isinstance(x.meta.get("val"), torch.Tensor)]
         inputs = inputs[:1] if name in VIEWS and name != "cat" else inputs
         widened = any(x.meta["val"].dtype == torch.int32 != self.values[x].dtype for x in inputs)
@@ -176,7 +180,7 @@ class _Legaliser:
         reason = next((self.inexact[x] for x in node.all_input_nodes if x in self.inexact), "")
         if reason and (name in rules.STEPWISE or not out.dtype.is_floating_point):
             raise Declined(f"It compares or rounds {reason}.")
-        if out.dtype in (torch.float16, torch.bfloat16) and name not in VIEWS:
+        if out.dtype in _HALVES and name not in VIEWS:
             reason = f"a {out.dtype} result, which the shader keeps in float32"
         if reason:
             self.inexact[node] = reason
@@ -197,7 +201,10 @@ class _Legaliser:
             return kind_of_dtype(operand.dtype)(0)
 
         with compat.unset_fake_temporarily():
-            return torch.result_type(stand_in(node.args[0]), stand_in(node.args[-1]))
+            dtype = torch.result_type(stand_in(node.args[0]), stand_in(node.args[-1]))
+        if dtype in _HALVES and any(self.values[x].dtype != dtype for x in node.all_input_nodes):
+            raise Declined(f"It compares a value that eager has first rounded to {dtype}.")
+        return dtype
 
     def _pointwise(self, node: Node, name: str, keywords: dict[str, Any], out: Result) -> Element:
         if set(keywords) - {"alpha"} or any(isinstance(x, Node) for x in keywords.values()):
@@ -229,7 +236,8 @@ class _Legaliser:
 
     def _own_op_or(self, result: Value, rule: rules.Rule, node: Node, dtype: torch.dtype, operands: list[Any]) -> Value:
         """The op itself if the installed generator has it. The rule's result then only supplies the range."""
-        op, keywords = node.target, tuple(node.kwargs.items())
+        op = node.target
+        keywords: Any = tuple(node.kwargs.items())
         if not rule.name or scalars.is_constant(result):
             return result
         if (

@@ -28,7 +28,9 @@ def check(site: Site, requested: bool) -> None:
 def _listed(lists: list[Tensor], block_size: list[int], queries: int, keys: int) -> Tensor:
     """Whether the BlockMask lists the block of each score. The fused kernels visit no other."""
     device = lists[0].device
-    rows, columns = (torch.arange(n, device=device) // size for n, size in zip((queries, keys), block_size, strict=True))
+    rows, columns = (
+        torch.arange(n, device=device) // size for n, size in zip((queries, keys), block_size, strict=True)
+    )
     spare = (keys - 1) // block_size[1] + 1  # the column that takes the entries not in use
     table = torch.zeros((*lists[0].shape, spare + 1), dtype=torch.bool, device=device)
     for counts, indices in zip(lists[::2], lists[1::2], strict=True):

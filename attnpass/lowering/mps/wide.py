@@ -50,7 +50,9 @@ def _carried(columns: Sequence[Narrow], count: int, bits: int) -> list[Narrow]:
             digit, carry = total, 0
         else:
             digit = scalars.add(scalars.bitwise(operator.and_, scalars.sub(total, least), base - 1), least)
-            carry = scalars.as_integer(scalars.div(scalars.sub(total, digit), base), low >> bits, high >> bits)
+            # A constant may be too large to divide as a float.
+            shifted = total >> bits if is_constant(total) else scalars.div(scalars.sub(total, digit), base)
+            carry = scalars.as_integer(shifted, low >> bits, high >> bits)
         digits.append(digit)
     return digits
 
