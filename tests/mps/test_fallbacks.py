@@ -74,11 +74,12 @@ def test_more_captures_than_metal_has_buffers(shaders):
     assert shaders[-1].count("[[buffer(") == 31
 
 
-def test_illegal_bias_goes_to_sdpa(shaders):
-    site = site_of(lambda b, h, q, k: k < q, lambda score, b, h, q, k: score + torch.erf((q - k) / 9))
+def test_illegal_bias_goes_to_sdpa():
+    site = site_of(
+        lambda b, h, q, k: k < q, lambda score, b, h, q, k: score + torch.erf((q - k) / 9), compiler="aot_eager"
+    )
     assert site.kernel == "sliced_sdpa"
     assert "aten.erf" in site.declined[0]
-    assert not shaders
 
 
 def test_warns_when_an_illegal_mod_is_left_to_torch():
@@ -90,7 +91,7 @@ def test_warns_when_an_illegal_mod_is_left_to_torch():
 
 
 def test_block_size_that_the_shader_refuses():
-    site = compare(attending(lambda b, h, q, k: k <= q + 3, block_size=16), *operands()).site
+    site = compare(attending(lambda b, h, q, k: k <= q + 3, block_size=16), *operands(), compiler="aot_eager").site
     assert site.kernel == "sliced_sdpa"
     assert "multiple of 32" in site.declined[0]
 

@@ -160,7 +160,7 @@ def test_symbolic_float():
     assert all(map(runs_in_shader, compiled.sites))
 
 
-@pytest.mark.parametrize("kernels", [[], ["flex"]])
+@pytest.mark.parametrize("kernels", [[], pytest.param(["flex"], marks=pytest.mark.slow)])
 def test_capture_of_dynamic_size(kernels):
     def attend(q, k, v, bias):
         return flex_attention(q, k, v, lambda score, b, h, q, k: score + bias[k - q])

@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from attnpass import compat
 from attnpass.compat import mps as compat_mps
 from attnpass.errors import Declined
+from attnpass.graph.builder import Builder
 from attnpass.graph.nodes import example, shape_of
 from attnpass.lowering import flex
 from attnpass.lowering.kernel import Kernel
@@ -76,7 +77,7 @@ def _dry_run(site: Site) -> _DryRun:
     statistics = sum(x is not None for x in (site.log2_sum_exp, site.log2_max))
     room = _METAL_BUFFERS - _FIXED_BUFFERS - len(call.block_lists) - statistics
     try:
-        score = _legal(site, call.score_mod, [site.dtype], call.score_captures)
+        score = _legal(site, call.score_mod, [torch.float32], call.score_captures)
     except Declined as reason:
         raise Declined(f"The score_mod cannot run in the shader. {reason}") from reason
     buffers, rewrites = _tensors_read(score, call.score_captures), score.rewrites
@@ -105,9 +106,24 @@ def rewrites(site: Site) -> list[str]:
 
 
 def emit(site: Site, emitter: Emitter) -> None:
-    if MASK_OUTSIDE not in _dry_run(site).rewrites:
-        return
-    call, builder = FlexCall.of(site.anchor), emitter.builder
+    if MASK_OUTSIDE in _dry_run(site).rewrites:
+        _move_mask_outside(site, emitter.builder)
+    if site.dtype != torch.float32:
+        _widen_score(body_of(FlexCall.of(site.anchor).score_mod))
+
+
+def _widen_score(body: GraphModule) -> None:
+    """Eager gives the mod a float32 score. Inductor traces it in Q's dtype, and would fold a fill of -1e9 to -inf."""
+    placeholders = body.graph.find_nodes(op="placeholder")
+    score = placeholders[0]
+    with body.graph.inserting_after(placeholders[-1]):
+        widened = body.graph.call_method("float", (score,))
+    score.replace_all_uses_with(widened, delete_user_cb=lambda user: user is not widened)
+    body.recompile()
+
+
+def _move_mask_outside(site: Site, builder: Builder) -> None:
+    call = FlexCall.of(site.anchor)
     table = dense.mask_table(site, builder)
     name = f"{site.anchor.name}_mask_lookup"
     builder.index.module.add_module(name, _lookup(dense.axes_used(body_of(call.mask_mod))))

@@ -61,7 +61,6 @@ class _Legaliser:
         self.captures = Captures(code, numbers, copies[fixed[-1]])
         # Eager gives a mod a float32 score and int64 indices, whatever they were traced as.
         self.from_score = set(fixed[:-4])
-        self.traced_score_dtype = fixed[0].meta["val"].dtype if self.from_score else None
         for node in self.from_score:
             self._know(node, torch.float32, Scalar(code, code.converted(copies[node], float), float))
         for node, size in zip(fixed[-4:], sizes, strict=True):
@@ -164,8 +163,6 @@ class _Legaliser:
             raise Declined(f"It computes in {traced}, which Metal has no type for.")
         if self.from_score.intersection(node.all_input_nodes) and traced.is_floating_point:
             self.from_score.add(node)
-            return torch.float32
-        if name in _FILLS and traced == self.traced_score_dtype:
             return torch.float32
         inputs = [x for x in node.all_input_nodes if isinstance(x.meta.get("val"), torch.Tensor)]
         inputs = inputs[:1] if name in VIEWS and name != "cat" else inputs
