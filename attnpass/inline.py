@@ -11,8 +11,9 @@ from torch.fx import Node
 
 from attnpass import compat
 from attnpass.errors import Declined
+from attnpass.find.operands import require_plain, require_replaceable
 from attnpass.graph.builder import Builder
-from attnpass.graph.nodes import example, is_plain
+from attnpass.graph.nodes import example
 
 OPENED_FROM = "attnpass_opened_from"  # in node.meta: the spelling to report
 _KEY_PADDING = 1  # a mask_type of the fused modules
@@ -77,14 +78,14 @@ def open_module(node: Node, builder: Builder) -> None:
     """Replace a node of MODULES by the ops that it stands for."""
     spelling, body = MODULES[node.target]
     tensors = [x for x in node.all_input_nodes if isinstance(example(x), Tensor)]
-    if not all(is_plain(example(x)) and not compat.depends_on_data(example(x)) for x in tensors):
-        raise Declined("An operand is a tensor subclass, a nested tensor, or inside a torch.func transform.")
+    require_plain(tensors)
     parts = list(node.users) if isinstance(example(node), tuple) else []
     if any(part.target is not operator.getitem or (part.args[1] != 0 and part.users) for part in parts):
         raise Declined("The attention weights are also used elsewhere, or returned.")
     results = [part for part in parts if part.args[1] == 0] if parts else [node]
     if not results:
         raise Declined("The output is not used.")
+    require_replaceable(results[0], builder.index)
     inputs = tensors + [x for x in node.all_input_nodes if isinstance(example(x), torch.SymInt)]
 
     def run(*values: Any) -> Tensor:
@@ -110,6 +111,13 @@ def open_module(node: Node, builder: Builder) -> None:
         builder.replace(result, opened)
     for old in (*parts, node):
         builder.graph.erase_node(old)
+
+
+def expose_flex_output(node: Node) -> None:
+    """A site needs a node for its output, which Dynamo leaves out if only the log-sum-exp is used."""
+    if all(user.target is operator.getitem and user.args[1] != 0 for user in node.users):
+        with node.graph.inserting_after(node):
+            node.graph.call_function(operator.getitem, (node, 0)).meta["example_value"] = example(node)[0]
 
 
 def _settled(value: Any) -> Any:

@@ -13,7 +13,8 @@ from attnpass.errors import AttnpassWarning, Declined, NoKernelError
 from attnpass.find import FINDERS
 from attnpass.find.flex import is_flex
 from attnpass.graph.builder import Builder
-from attnpass.graph.index import Autocast, GraphIndex
+from attnpass.graph.index import GraphIndex
+from attnpass.graph.modes import Modes
 from attnpass.graph.nodes import Source
 from attnpass.lowering import target_named
 from attnpass.lowering.kernel import Kernel
@@ -34,15 +35,15 @@ class _Failed(Exception):
 class Pipeline:
     """With `previews`, a site whose target is not its device is reported on but not changed."""
 
-    def __init__(self, module: GraphModule, config: Config, previews: bool, autocast: Autocast | None = None) -> None:
-        self.module, self.config, self.previews, self.autocast = module, config, previews, autocast
+    def __init__(self, module: GraphModule, config: Config, previews: bool, modes: Modes | None = None) -> None:
+        self.module, self.config, self.previews, self.modes = module, config, previews, modes
         self.useless: set[Node] = set()
 
     def run(self) -> list[SiteReport]:
         try:
             with self._guarding("reading a graph"):
                 refusals = self._open_nodes()
-                index = GraphIndex(self.module, self.autocast)
+                index = GraphIndex(self.module, self.modes)
                 lifter, builder = Lifter(index), Builder(index)
         except _Failed:
             self.module.recompile()
@@ -50,11 +51,11 @@ class Pipeline:
         found = [self._rewrite(site) if isinstance(site, Site) else site for site in self._find(index, lifter)]
         found = sorted(found + refusals, key=lambda site: index.position[site.anchor])
         reports = [(index.position[site.anchor], self._lower(site, builder)) for site in found]
-        for caller, body, autocast in index.subgraphs():
+        for caller, body, modes in index.subgraphs():
             if is_flex(caller):
                 body.recompile()
             else:
-                inner = Pipeline(body, self.config, self.previews, autocast).run()
+                inner = Pipeline(body, self.config, self.previews, modes).run()
                 reports += [(index.position[caller], report) for report in inner]
         if self.useless:
             index.erase_unused(self.useless | lifter.understood)
@@ -78,10 +79,12 @@ class Pipeline:
 
     def _open_nodes(self) -> list[Refusal]:
         calls = [node for node in self.module.graph.nodes if node.op == "call_function"]
+        for node in filter(is_flex, calls):
+            inline.expose_flex_output(node)
         closed = [node for node in calls if node.target in inline.MODULES or sharded.is_sharded_by_head(node)]
         if not closed:
             return []
-        builder, refusals = Builder(GraphIndex(self.module, self.autocast)), []
+        builder, refusals = Builder(GraphIndex(self.module, self.modes)), []
         for node in closed:
             is_module = node.target in inline.MODULES
             try:

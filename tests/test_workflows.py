@@ -55,7 +55,7 @@ def test_training_on_packed_documents_follows_eager(impl, checkpointing):
     model = llama(impl)
     twin = copy.deepcopy(model)
     for layer in twin.model.layers if checkpointing else ():
-        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+        layer.self_attn.forward = functools.partial(checkpoint, layer.self_attn.forward, use_reentrant=False)
     compiled = Compiled(twin, fullgraph=False)
     assert_same(train(twin, compiled), train(model, model))
     assert compiled.count(torch.ops.higher_order.tag_activation_checkpoint) == 2 * checkpointing

@@ -38,8 +38,6 @@ __all__ = [
 
 Compiler = Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
-ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
-EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 NATIVE_MULTI_HEAD = torch._native_multi_head_attention
 
@@ -109,6 +107,20 @@ def mutates(op: OpOverload | OpOverloadPacket) -> bool:
     return any(overload._schema.is_mutable and "out" not in overload._overloadname for overload in overloads)
 
 
+def reshapes_in_place(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") and name != "detach_" else None
+    return packet is not None and any(torch.Tag.inplace_view in getattr(packet, x).tags for x in packet.overloads())
+
+
+def in_dual_level() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def symbols_are_known_to_vary() -> bool:
+    """Without dynamic=True, Dynamo makes a number symbolic only after it has seen it change."""
+    return torch._dynamo.config.assume_static_by_default
+
+
 def schema_text(op: OpOverload) -> str:
     return str(op._schema)
 
@@ -123,7 +135,7 @@ def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, An
 def sdpa_takes_cpu_flash(arguments: Mapping[str, Any]) -> bool:
     """Whether eager SDPA would use its fused CPU kernel, by the conditions in ATen's sdp_utils_cpp.cpp."""
     query, key, value, mask = (arguments[name] for name in ("query", "key", "value", "attn_mask"))
-    if query.device.type != "cpu" or not torch.backends.cuda.flash_sdp_enabled() or query.dim() != 4:
+    if query.device.type != "cpu" or query.dim() != 4:
         return False
     shared = (0, 3) if arguments["enable_gqa"] else (0, 1, 3)
     return (

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 
 from attnpass import compat
 from attnpass.errors import Declined
-from attnpass.find.operands import HeadLayout, require_plain
+from attnpass.find.operands import HeadLayout, require_plain, require_replaceable
 from attnpass.graph.builder import Builder
 from attnpass.graph.nodes import as_number, example, name_of, shape_of, submodule
 from attnpass.masks import algebra
@@ -37,6 +37,7 @@ def find(node: Node, lifter: Lifter) -> Site | None:
     if 0 not in results or len(results) != len(node.users):
         raise Declined("The call's output is not used in the usual way.")
     require_plain([results[0], *inputs])
+    require_replaceable(results[0], lifter.index)
     out = example(results[0])
     layout = HeadLayout(inputs, out, node, lifter)
     statistics = [results[i] if i in results and results[i].users else None for i in (1, 2)]
@@ -84,7 +85,7 @@ def _with_mods(site: Site) -> Site:
     dtype = torch.promote_types(site.dtype, torch.float32)
     product = Leaf("<score>", dtype, ())
     modified = call(score_mod, [Formula.of_leaf(product)], score_captures).to(dtype)
-    scores = Peeler(Load(product), Scores(dtype), lifter.value_of).peel(modified.at(()))
+    scores = Peeler(Load(product), Scores(dtype), lifter.number).peel(modified.at(()))
     keep = algebra.all_of([call(blocks[-1], [], mask_captures).to(torch.bool).at(()), _listed(blocks, axes, site)])
     scores.check(axes.key, site.differentiable)
     query = replace(site.query, term=scores.scaled_query(site.query.term, site.dtype))

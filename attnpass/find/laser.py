@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from attnpass import compat
 from attnpass.errors import Declined
-from attnpass.find.operands import HeadLayout, require_plain
+from attnpass.find.operands import HeadLayout, require_plain, require_replaceable
 from attnpass.graph.nodes import argument, as_number, example, shape_of, torch_name
 from attnpass.masks import algebra
 from attnpass.masks.lift import Lifter
@@ -31,6 +31,7 @@ def find(node: Node, lifter: Lifter) -> Site | None:
         raise Declined("The call's results are not used in the usual way.")
     inputs = [call[name] for name in ("query", "key", "value")]
     require_plain([used[0], *inputs])
+    require_replaceable(used[0], lifter.index)
     out, padding = example(used[0]), int(example(call["pre_tokens"]))
     if any(call[name] is not None for name in ("atten_mask", "alibi_mask", "drop_mask")) or call["keep_prob"] != 1:
         raise Declined("mindiesd does not document what laser attention does with a mask or with dropout.")

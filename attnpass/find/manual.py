@@ -14,7 +14,7 @@ import torch
 from torch.fx import Node
 
 from attnpass.errors import Declined
-from attnpass.find.operands import require_plain
+from attnpass.find.operands import require_plain, require_replaceable
 from attnpass.find.products import Product, as_product
 from attnpass.find.roles import Roles
 from attnpass.graph.nodes import (
@@ -22,8 +22,8 @@ from attnpass.graph.nodes import (
     as_number,
     example,
     is_torch_call,
-    reads_only_metadata,
     torch_name,
+    value_readers,
     written_by,
 )
 from attnpass.masks import pointwise
@@ -51,10 +51,10 @@ def _product_after(softmax: Node, lifter: Lifter) -> tuple[set[Node], Product | 
     """The nodes that carry the weights on, and the first product that takes them."""
     carriers, pending = {softmax}, [softmax]
     while pending:
-        for user in pending.pop(0).users:
+        for user in value_readers(pending.pop(0)):
             if (product := as_product(user)) is not None:
                 return carriers, product
-            if user in carriers or user.op == "output" or reads_only_metadata(user) or len(carriers) > 32:
+            if user in carriers or user.op == "output" or len(carriers) > 32:
                 continue
             if torch_name(user) == "dropout" or lifter.understands(user):
                 carriers.add(user)
@@ -90,8 +90,9 @@ class _Match:
 
     def site(self) -> Site | None:
         second, lifter = self.second, self.lifter
-        if not self.logits.shape or not any(self._products_in(self.logits.at(self.logits.axes()))):
+        if not self.logits.shape or not self._follows_a_product():
             return None
+        require_replaceable(second.node, lifter.index)
         weights = lifter.read(second.operands[self.side], second.node)
         values = lifter.opaque(second.operands[1 - self.side], second.node).to(example(second.node).dtype)
         roles = Roles(second, self.side, weights, values)
@@ -141,6 +142,16 @@ class _Match:
         """The node that a Load reads, if it does so before any write."""
         origin = self.lifter.origins.get(term.leaf) if isinstance(term, Load) else None
         return origin.node if isinstance(origin, Origin) and origin.after is None else None
+
+    def _follows_a_product(self) -> bool:
+        logit = self.logits.at(self.logits.axes())
+        if any(self._products_in(logit)):
+            return True
+        index = self.lifter.index
+        origins = [x for x in map(self.lifter.origins.get, leaves_in(logit)) if isinstance(x, Origin)]
+        if any(origin.after is not None and as_product(index.aliases(origin.node)[0]) for origin in origins):
+            raise Declined("The scores are changed in place in a way that is not understood.")
+        return False
 
     def _products_in(self, term: Term) -> Iterator[tuple[Load, Product]]:
         found = [(load, node) for load in term.atoms(Load) if (node := self._node_of(load)) is not None]
@@ -208,13 +219,15 @@ class _Match:
         return _Factors(product, load, terms[1 - side], terms[side], feature)
 
     def _scores(self, logit: Term, load: Load, product: Product, key: Axis) -> Scores:
+        if not example(product.node).is_floating_point():
+            raise Declined("The first product is of integers.")
         start = Scores(example(product.node).dtype, scale=product.alpha)
         if product.added is not None:
             added: Formula = self.lifter.read(product.added, product.node).to(start.dtype)
             start = start.masked(
                 start.mask.plus(pointwise.arithmetic(aten.mul.Tensor, added.at(load.indices), product.beta))
             )
-        scores = Peeler(load, start, self.lifter.value_of).peel(logit)
+        scores = Peeler(load, start, self.lifter.number).peel(logit)
         scores.check(key, example(self.softmax).requires_grad)
         return replace(scores, masked_in=None) if scores.mask.is_empty else scores
 
@@ -228,16 +241,19 @@ class _Match:
         """The nodes from the first product to the second. Declines if anything else needs one of them."""
         inside, pending = {first, self.second.node}, [first]
         while pending:
-            for user in pending.pop().users:
-                if user in inside or reads_only_metadata(user):
+            for user in value_readers(pending.pop()):
+                if user in inside:
                     continue
                 if not is_torch_call(user):
                     raise Declined("The attention weights or scores are also used elsewhere, or returned.")
                 inside.add(user)
                 pending.append(user)
         bases = (self.lifter.index.aliases(x)[0] for node in inside for x in written_by(node))
-        if any(base not in inside for base in bases):
+        if any(base not in inside or base is self.second.node for base in bases):
             raise Declined("The attention weights or scores are also used elsewhere, or returned.")
+        modes = self.lifter.index.modes
+        if example(self.second.node).requires_grad and not all(modes[node].records_gradients for node in inside):
+            raise Declined("Part of the attention runs under no_grad.")
         origins = (self.lifter.origins[leaf] for term in operands for leaf in leaves_in(term))
         if any(isinstance(origin, Origin) and origin.node in inside for origin in origins):
             raise Declined("The mask or the values depend on the scores.")

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from attnpass import compat
 from attnpass.errors import Declined
+from attnpass.graph.index import GraphIndex
 from attnpass.graph.nodes import example, is_plain, shape_of
 from attnpass.masks import algebra
 from attnpass.masks.formula import Formula
@@ -25,6 +26,13 @@ def require_plain(nodes: Sequence[Node]) -> None:
             raise Declined("An operand's size depends on data.")
         if 0 in map(compat.size_expr, value.shape):
             raise Declined("An operand is empty.")
+
+
+def require_replaceable(output: Node, index: GraphIndex) -> None:
+    if index.reshapers(output):
+        raise Declined("The output is reshaped in place, so its shape at the call is not on record.")
+    if index.modes[output].forward_ad:
+        raise Declined("No kernel has a forward-mode derivative.")
 
 
 class HeadLayout:

@@ -24,7 +24,7 @@ class Product:
 
 
 def as_product(node: Node) -> Product | None:
-    name = torch_name(node)
+    name = torch_name(node).removeprefix("linalg_")
     if name == "einsum":
         return _einsum(node)
     if name in ("matmul", "bmm", "mm") and "out" not in node.kwargs:

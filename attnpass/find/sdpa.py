@@ -1,16 +1,18 @@
 """Calls of scaled_dot_product_attention."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch.fx import Node
 
 from attnpass import compat
 from attnpass.errors import Declined
-from attnpass.find.operands import HeadLayout, require_plain
+from attnpass.find.operands import HeadLayout, require_plain, require_replaceable
 from attnpass.graph.nodes import as_number, example, shape_of, torch_name
+from attnpass.masks import pointwise, rules
 from attnpass.masks.lift import Lifter
-from attnpass.masks.scores import Mask, added_mask
+from attnpass.masks.scores import Mask, Scores, added_mask
 from attnpass.site import Output, Site
 
 
@@ -20,6 +22,7 @@ def find(node: Node, lifter: Lifter) -> Site | None:
     call = compat.named_arguments(torch.ops.aten.scaled_dot_product_attention.default, node.args, node.kwargs)
     inputs = [call[name] for name in ("query", "key", "value")]
     require_plain([node, *inputs, *filter(None, [call["attn_mask"]])])
+    require_replaceable(node, lifter.index)
     out, dropout = example(node), as_number(call["dropout_p"])
     # Eager rejects some of these and not others, by kernel. Left alone, they behave as they do there.
     if call["attn_mask"] is not None and call["is_causal"]:
@@ -28,26 +31,45 @@ def find(node: Node, lifter: Lifter) -> Site | None:
         raise Declined("dropout_p, is_causal or the dtype is not one that SDPA documents.")
     if len({example(x).device for x in node.all_input_nodes if isinstance(example(x), torch.Tensor)}) > 1:
         raise Declined("The operands are on different devices.")
-    # First, because it specialises a symbolic head size, which the shapes below should show.
-    scale = 1 / math.sqrt(int(example(inputs[0]).size(-1))) if call["scale"] is None else as_number(call["scale"])
+    # First, because it may specialise a symbolic head size, which the shapes below should show.
+    scale = _scale(call["scale"], example(inputs[0]).size(-1))
     layout = HeadLayout(inputs, out, node, lifter)
+    query, key, value = layout.operands
+    if scale is None:
+        dtype = torch.promote_types(out.dtype, torch.float32)
+        root = pointwise.apply(
+            torch.ops.aten.rsqrt.default, [rules.stored(query.axes[3].size, dtype).at(())], [dtype], dtype
+        )
+        query, scale = replace(query, term=Scores(dtype, factor=root).scaled_query(query.term, out.dtype)), 1.0
     return Site(
         lifter,
         node,
         "sdpa",
         layout.axes,
         out.dtype,
-        *layout.operands,
+        query,
+        key,
+        value,
         Output(node),
         scale=scale,
         mask=_mask(call["attn_mask"], node, lifter, layout),
         given_mask=call["attn_mask"] is not None,
         causal=call["is_causal"],
         dropout=dropout,
-        merged_statistics=not dropout and compat.sdpa_takes_cpu_flash(example(call)),
+        merged_statistics=not dropout
+        and lifter.index.modes[node].allows_flash
+        and compat.sdpa_takes_cpu_flash(example(call)),
         producers=lifter.producers(call["attn_mask"]) if call["attn_mask"] else frozenset(),
         consumed=frozenset([node]),
     )
+
+
+def _scale(given: Node | float | None, head_size: int) -> float | None:
+    """None if it follows a head size that changes from call to call."""
+    if given is not None:
+        return as_number(given)
+    varies = not compat.size_expr(head_size).is_Integer and compat.symbols_are_known_to_vary()
+    return None if varies else 1 / math.sqrt(int(head_size))
 
 
 def _mask(source: Node | None, node: Node, lifter: Lifter, layout: HeadLayout) -> Mask:
@@ -61,7 +83,7 @@ def _mask(source: Node | None, node: Node, lifter: Lifter, layout: HeadLayout) -
     index = layout.index(*layout.axes[1:])
     if formula.dtype == torch.bool:
         return Mask(keep=formula.at(index))
-    if lifter.index.autocast_dtype(node, out.device.type) == out.dtype and formula.dtype != torch.float64:
+    if lifter.index.modes[node].autocast_dtype(out.device.type) == out.dtype and formula.dtype != torch.float64:
         formula = formula.to(out.dtype)
     if formula.dtype not in (out.dtype, torch.float32) or (formula.dtype, out.dtype) == (torch.float32, torch.float64):
         raise Declined("The mask's dtype is not one that every SDPA kernel accepts.")

@@ -1,7 +1,7 @@
 """Turns one Dynamo node into the ATen ops that it runs, which spares us its many Python spellings."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,14 +50,23 @@ def _is_mask(index: torch.Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
-def trace(node: Node, fake_mode: compat.FakeTensorMode, knows: Callable[[compat.OpOverload], bool]) -> Trace:
-    """Run the node on fresh fake tensors. Under vmap these have the shape that the user's code sees."""
+def trace(
+    node: Node,
+    fake_mode: compat.FakeTensorMode,
+    knows: Callable[[compat.OpOverload], bool],
+    dtypes: Mapping[Node, torch.dtype],
+) -> Trace:
+    """Run the node on fresh fake tensors, of `dtypes` where given. Under vmap they lack the mapped dimension."""
     if not is_torch_call(node):
         raise Declined(f"{name_of(node) or node.name} is not a torch op.")
     recorder = _Recorder(knows)
     try:
         with compat.faking(fake_mode), torch.no_grad():
-            inputs = {x: _stand_in(example(x)) for x in node.all_input_nodes if isinstance(example(x), torch.Tensor)}
+            inputs = {
+                x: _stand_in(example(x), dtypes.get(x))
+                for x in node.all_input_nodes
+                if isinstance(example(x), torch.Tensor)
+            }
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), lambda x: inputs.get(x, example(x)))
             with recorder:
                 out = _run(node, args, kwargs)
@@ -69,10 +78,11 @@ def trace(node: Node, fake_mode: compat.FakeTensorMode, knows: Callable[[compat.
     return Trace(inputs, recorder.steps, out)
 
 
-def _stand_in(like: torch.Tensor) -> torch.Tensor:
+def _stand_in(like: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    dtype = dtype or like.dtype
     if compat.is_transformed(like):
-        return torch.empty(like.shape, dtype=like.dtype, device=like.device)
-    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+        return torch.empty(like.shape, dtype=dtype, device=like.device)
+    return torch.empty_strided(like.shape, like.stride(), dtype=dtype, device=like.device)
 
 
 def _run(node: Node, args: Any, kwargs: Any) -> Any:

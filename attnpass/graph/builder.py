@@ -42,7 +42,7 @@ class Builder:
         self.fake_mode = like.fake_mode
         self._added, shared_before = [], len(self._shared)
         try:
-            with self.graph.inserting_before(anchor), self.index.autocast_at(anchor):
+            with self.graph.inserting_before(anchor), self.index.modes[anchor].autocasting():
                 yield
         except BaseException:
             for node in reversed(self._added):
@@ -88,14 +88,18 @@ class Builder:
     def permute(self, node: Node, order: Sequence[int]) -> Node:
         return node if list(order) == sorted(order) else self.call("permute", node, tuple(order))
 
-    def copy_before(self, node: Node, writer: Node) -> Node:
-        """The value that `node` had until `writer` changed it."""
+    def copy_before(self, node: Node, reader: Node, since: Node) -> Node:
+        """A copy of the value that `node` has had `since` that node, made before `reader` runs."""
+        index = self.index
+        places = index.nodes[index.position[since] + 1 : index.position[reader] + 1]
+        # Under no_grad the copy would cut the gradient.
+        place = next((x for x in reversed(places) if index.modes[x].records_gradients), reader)
 
         def copy() -> Node:
-            with self.graph.inserting_before(writer):
+            with self.graph.inserting_before(place):
                 return self.call("clone", node)
 
-        return self.shared(("copy", node, writer), copy)
+        return self.shared(("copy", node, place), copy)
 
     def laid_out_like(self, node: Node, original: Node) -> Node:
         """`node` with the dtype and strides of `original`, on which later views rely."""

@@ -15,7 +15,7 @@ _WRITING_OPERATORS = {
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 } | {"imatmul", "setitem"}
 _TORCH_MODULES = {"torch", "torch.functional", "torch.nn.functional", "torch._tensor", "_operator"}
-_TORCH_MODULES |= {"torch._C._nn", "torch._C._special"}
+_TORCH_MODULES |= {"torch._C._nn", "torch._C._special", "torch._C._linalg"}
 _METADATA_QUERIES = {"size", "sym_size", "dim", "numel", "sym_numel", "stride", "sym_stride", "is_contiguous"}
 
 
@@ -86,6 +86,13 @@ def reads_only_metadata(node: Node) -> bool:
     if node.target is getattr:
         return node.args[1] in ("shape", "dtype", "device", "ndim")
     return torch_name(node) in _METADATA_QUERIES
+
+
+def value_readers(node: Node) -> list[Node]:
+    """The users that read the node's values, and not only its shape or dtype."""
+    borrows = ("type_as", "to", "view_as", "expand_as", "reshape_as")
+    users = (user for user in node.users if not reads_only_metadata(user))
+    return [user for user in users if torch_name(user) not in borrows or user.args[0] is node]
 
 
 def submodule(node: Node) -> GraphModule | None:

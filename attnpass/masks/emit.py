@@ -98,8 +98,8 @@ class Emitter:
             node = self._load(term, axes) if isinstance(term, Load) else self._op(term, axes)
             return self.builder.cast(node, torch.int64) if pointwise.is_integer(example(node).dtype) else node
         if isinstance(term, NonNegative | IsZero):
-            strict = isinstance(term, NonNegative) and term.subject.as_coeff_Add()[0] == -1
-            a, b = sides(term.subject + int(strict))
+            difference, strict = term.difference() if isinstance(term, NonNegative) else (term.subject, False)
+            a, b = sides(difference)
             compare = torch.eq if isinstance(term, IsZero) else torch.gt if strict else torch.ge
             return call(compare, self.tensor(a, axes), self._operand(b, axes))
         if isinstance(term, Not | Select):

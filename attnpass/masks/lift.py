@@ -1,6 +1,7 @@
 """Lifts the tensors of a Dynamo graph into formulas. What it does not understand becomes a leaf."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from attnpass.errors import Declined
 from attnpass.graph import aten
 from attnpass.graph.builder import Builder
 from attnpass.graph.index import GraphIndex
-from attnpass.graph.nodes import as_number, example, is_plain, name_of, shape_of, written_by
+from attnpass.graph.nodes import example, is_plain, name_of, shape_of, written_by
 from attnpass.masks import algebra as alg
 from attnpass.masks import pointwise, rules
 from attnpass.masks.formula import Formula, Index
@@ -21,11 +22,8 @@ from attnpass.masks.terms import Axis, Leaf, Term, weight
 
 # Past these budgets a tensor is a leaf, which bounds both compile time and Python's stack.
 MAX_TERM_SIZE, MAX_DEPTH = 400, 40
-_RESHAPES_IN_PLACE = {"unsqueeze_", "squeeze_", "t_", "transpose_", "swapaxes_", "resize_", "as_strided_", "set_"}
 _DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
-# Mods are traced with int32 indices and the query's dtype, but eager gives them int64 and float32.
-_RUN_IN_MODS_AS = {torch.int32: torch.int64, torch.float16: torch.float32, torch.bfloat16: torch.float32}
 
 
 @dataclass(frozen=True)
@@ -108,11 +106,11 @@ class Lifter:
             self.read((written_by(node) or [node])[0], self.index.nodes[self.index.position[node] + 1])
         return node in self.understood
 
-    def value_of(self, leaf: Leaf) -> float:
-        """The value of a symbolic float. Another value then recompiles, as it does for SDPA's own scale."""
+    def number(self, leaf: Leaf) -> torch.SymFloat:
         origin = self.origins[leaf]
         assert isinstance(origin, Origin)
-        return as_number(origin.node)
+        number: torch.SymFloat = example(origin.node)
+        return number
 
     def leaf(self, node: Node, reader: Node) -> Leaf:
         """The tensor or symbolic float `node` as `reader` sees it, without looking at how it was made."""
@@ -124,7 +122,7 @@ class Lifter:
         if not is_plain(value) or value.dtype not in _DTYPES:
             raise Declined(f"{node.name} is not a plain tensor of a supported dtype.")
         after, until = self.index.writers_around(node, reader)
-        if any(self.index.position[writer] >= self.index.position[reader] for writer in self._reshapers(node)):
+        if any(self.index.position[writer] >= self.index.position[reader] for writer in self.index.reshapers(node)):
             raise Declined(f"{node.name} is later reshaped in place, so its shape here is not on record.")
         leaf = Leaf(f"{node.name}@{after.name}" if after else node.name, value.dtype, shape_of(value))
         self.origins[leaf] = Origin(node, after, until)
@@ -143,10 +141,15 @@ class Lifter:
         if isinstance(origin, Recipe):
             inputs = tuple(self.node_of(source, builder) for source in origin.inputs)
             return builder.shared((leaf, inputs), lambda: origin.make(builder, *inputs))
-        position = self.index.position
-        if origin.until is not None and position[origin.until] < position[builder.anchor]:
-            return builder.copy_before(origin.node, origin.until)
-        return origin.node
+        position = self.index.position.__getitem__
+        # Backward may read a leaf too, long after the site.
+        if origin.until and (position(origin.until) < position(builder.anchor) or builder.differentiable):
+            since = max(origin.node, origin.after or origin.node, key=position)
+            return builder.copy_before(origin.node, min(origin.until, builder.anchor, key=position), since)
+        if origin.after is None:
+            return origin.node
+        # A node of its own, so that nothing made from the tensor before the write is taken for this value.
+        return builder.shared(leaf, lambda: builder.call(torch.ops.aten.alias.default, origin.node))
 
     def producers(self, node: Node) -> frozenset[Node]:
         """The lifted nodes that `node` was made by."""
@@ -165,19 +168,20 @@ class Lifter:
         inner._is_mod = True
         for placeholder, argument in zip(body.graph.find_nodes(op="placeholder"), arguments, strict=True):
             if isinstance(argument, Formula):
-                inner._formulas[placeholder, None] = argument.to(inner._dtype(example(placeholder)))
+                inner._formulas[placeholder, None] = argument
         output = body.graph.output_node()
         (result,) = compat.tree_leaves(output.args)
         if not isinstance(result, Node):
             raise Declined("The mod does not return a tensor.")
         return inner.read(result, output)
 
-    def _reshapers(self, node: Node) -> list[Node]:
-        return [writer for writer in self.index.writers(node) if name_of(writer) in _RESHAPES_IN_PLACE]
-
     def _lift(self, node: Node, reader: Node, written: Node | None) -> Formula:
         value = example(node)
-        if not isinstance(value, torch.Tensor) or not is_plain(compat.untransformed(value)) or self._reshapers(node):
+        if (
+            not isinstance(value, torch.Tensor)
+            or not is_plain(compat.untransformed(value))
+            or self.index.reshapers(node)
+        ):
             raise Declined(f"{node.name} is not a plain tensor.")
         if self._stop_at(node) or 0 in shape_of(value):
             raise Declined(f"{node.name} is taken as it is.")
@@ -192,7 +196,8 @@ class Lifter:
             formula = self._follow_write(node, written)
         else:
             formula = self._evaluate(node, node)
-        if (len(formula.shape), formula.dtype) != (value.dim(), self._dtype(value)):
+        # Mods are traced with int32 indices and the query's dtype, but eager gives them int64 and float32.
+        if len(formula.shape) != value.dim() or (formula.dtype != value.dtype and not self._is_mod):
             raise Declined(f"{node.name} did not repeat with the rank and dtype on record.")
         if self._stack[-1] >= MAX_DEPTH or weight(formula.at(formula.axes())) > MAX_TERM_SIZE:
             raise Declined("The computation is too long to analyse.")
@@ -202,7 +207,7 @@ class Lifter:
     def _dtype(self, tensor: torch.Tensor) -> torch.dtype:
         if tensor.dtype not in _DTYPES:
             raise Declined(f"{tensor.dtype} is not supported in masks.")
-        return _RUN_IN_MODS_AS.get(tensor.dtype, tensor.dtype) if self._is_mod else tensor.dtype
+        return tensor.dtype
 
     def _evaluate(self, node: Node, reader: Node) -> Formula:
         if name_of(node) in ("_add_batch_dim", "_remove_batch_dim"):
@@ -214,6 +219,8 @@ class Lifter:
 
     def _follow_write(self, base: Node, writer: Node) -> Formula:
         """What `base` holds once `writer` has written to some view of it."""
+        if example(base).requires_grad and not self.index.modes[writer].records_gradients:
+            raise Declined("A write under no_grad changes the value and not its gradient.")
         before = self.read(base, writer)
         trace, values = self._run(writer, writer, example(writer) if example(writer) is not None else example(base))
         writes = [step for step in trace.steps if _functional(step.op) is not step.op]
@@ -234,18 +241,21 @@ class Lifter:
         """Apply the rules to the node's ATen ops. Returns the formulas by the identity of their fake tensors."""
         if node not in self._traces:
             assert self._fake_mode is not None
-            with self.index.autocast_at(node):
-                self._traces[node] = aten.trace(node, self._fake_mode, _knows)
+            tensors = [x for x in node.all_input_nodes if self._is_mod and isinstance(example(x), torch.Tensor)]
+            dtypes = {x: self.read(x, reader).dtype for x in tensors}
+            with self.index.modes[node].autocasting():
+                self._traces[node] = aten.trace(node, self._fake_mode, _knows, dtypes)
         trace = self._traces[node]
-        values = {}
+        values, passes_gradient = {}, result.requires_grad and self.index.modes[node].records_gradients
         for operand, stand_in in trace.inputs.items():
             formula = self.read(operand, reader)
-            if example(operand).requires_grad and not result.requires_grad and result.is_floating_point():
+            if example(operand).requires_grad and not passes_gradient and result.is_floating_point():
                 formula = _detached(formula)
             values[id(stand_in)] = formula
         floats = {example(x).node.expr: x for x in node.all_input_nodes if isinstance(example(x), torch.SymFloat)}
         for step in trace.steps:
-            args, kwargs = compat.tree_map(lambda x: self._operand(x, values, floats), (step.args, step.kwargs))
+            lifted = functools.partial(self._operand, values=values, floats=floats, step=step)
+            args, kwargs = compat.tree_map(lifted, (step.args, step.kwargs))
             values[id(step.out)] = self._apply(step, args, kwargs)
         return trace, values
 
@@ -265,11 +275,17 @@ class Lifter:
             formula = rules.elementwise(op, computed, args, kwargs).to(out.dtype)
         return formula if op is step.op else _written(args[0], formula)
 
-    def _operand(self, value: Any, values: Mapping[int, Formula], floats: Mapping[Any, Node]) -> Any:
+    def _operand(self, value: Any, values: Mapping[int, Formula], floats: Mapping[Any, Node], step: aten.Step) -> Any:
         if isinstance(value, torch.SymInt):
             return compat.size_expr(value)
         if isinstance(value, torch.SymFloat) and value.node.expr in floats:
-            return self.leaf(floats[value.node.expr], floats[value.node.expr])
+            number = floats[value.node.expr]
+            if self._is_mod and name_of(number) == "item" and step.op.__name__.endswith(".Tensor"):
+                # A float that a mod closes over arrives as a tensor, which serves as well.
+                return self.read(number.all_input_nodes[0], number).to(
+                    torch.promote_types(step.out.dtype, torch.float32)
+                )
+            return self.leaf(number, number)
         if isinstance(value, torch.SymFloat | torch.SymBool):
             raise Declined("A symbolic number of this kind is not understood.")
         if not isinstance(value, torch.Tensor):

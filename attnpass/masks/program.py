@@ -74,8 +74,7 @@ class Program:
 
     def _add_comparison(self, test: NonNegative | IsZero) -> None:
         # a > b is written as not (a <= b), and nothing is negated, so that sentinel values cannot overflow.
-        strict = isinstance(test, NonNegative) and test.subject.as_coeff_Add()[0] == -1
-        difference = test.subject + int(strict)
+        difference, strict = test.difference() if isinstance(test, NonNegative) else (test.subject, False)
         column = sympy.Add(*(part for part in algebra.summands(difference) if self.key in axes_in(part)))
         row = algebra.expanded(difference - column)
         row_is_larger = column.could_extract_minus_sign()

@@ -62,14 +62,10 @@ def stored(value: Any, dtype: torch.dtype) -> Formula:
     return Formula.filled((), torch.int64, term).to(dtype)
 
 
-@rule("alias lift_fresh lift_fresh_copy")
+# The lifter sees from requires_grad where a gradient is cut.
+@rule("alias detach lift_fresh lift_fresh_copy")
 def _same(out: Result, self: Formula) -> Formula:
     return self
-
-
-@rule("detach")
-def _detach(out: Result, self: Formula) -> Formula:
-    return self  # the lifter sees from requires_grad where a gradient is cut
 
 
 @rule("clone _to_copy")
@@ -300,6 +296,9 @@ def elementwise(op: compat.OpOverload, out: Result, args: Sequence[Any], keyword
         raise Declined(f"The options of {op} are not understood.")
     if name in ("add", "sub", "rsub") and len(args) == 3 and args[2] == 1:
         args = args[:2]
+    if name in ("mul", "div") and _is_wider_scalar(args[1], out.dtype):
+        # torch multiplies 16-bit values by such a scalar as it is, which may be too large for 16 bits.
+        return elementwise(op, Result(out.shape, torch.float32), args, keywords).to(out.dtype)
     dtype = (
         torch.bool if name.startswith("logical_") else _compute_dtype(args) if out.dtype == torch.bool else out.dtype
     )
@@ -313,6 +312,11 @@ def elementwise(op: compat.OpOverload, out: Result, args: Sequence[Any], keyword
         return pointwise.apply(op, terms, dtypes, out.dtype, **keywords)
 
     return out.formula(element)
+
+
+def _is_wider_scalar(operand: Any, result: torch.dtype) -> bool:
+    is_scalar = isinstance(operand, Formula) and not operand.shape
+    return is_scalar and result.is_floating_point and result.itemsize == 2 < operand.dtype.itemsize
 
 
 def _compute_dtype(args: Sequence[Any]) -> torch.dtype:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from sympy.logic.boolalg import Boolean
 
+from attnpass import compat
 from attnpass.errors import Declined
 from attnpass.masks import algebra as alg
 from attnpass.masks import pointwise
@@ -189,10 +190,10 @@ class Scores:
 
 
 class Peeler:
-    """`product` is the element that `start` describes. `value_of` gives a symbolic float's value, and guards on it."""
+    """`product` is the element that `start` describes. `symbolic` gives the float that a leaf stands for."""
 
-    def __init__(self, product: Load, start: Scores, value_of: Callable[[Leaf], float]) -> None:
-        self.product, self.start, self.value_of = product, start, value_of
+    def __init__(self, product: Load, start: Scores, symbolic: Callable[[Leaf], torch.SymFloat]) -> None:
+        self.product, self.start, self.symbolic = product, start, symbolic
 
     def peel(self, term: Term) -> Scores:
         if term == self.product:
@@ -231,7 +232,8 @@ class Peeler:
         if isinstance(term, Op) and _plain_name(term) == "mul" and term.operands[0] == Const(1, torch.float64):
             term = term.operands[1]
         if isinstance(term, Leaf):
-            return self.value_of(term)
+            # Taking its value guards on it, and another value would recompile.
+            return None if compat.symbols_are_known_to_vary() else float(self.symbolic(term))
         return float(pointwise.number(term)) if term is not None and pointwise.is_constant(term) else None
 
     def _tensor(self, term: Term, dtype: torch.dtype) -> Term:
@@ -244,10 +246,12 @@ class Peeler:
 
     def _scaled(self, scores: Scores, name: str, by: Term) -> Scores:
         late = bool(scores.softcap) or scores.mask.keep is not TRUE
+        if late and isinstance(by, Leaf) and not scores.softcap and scores.mask.fill == -math.inf:
+            late = not self.symbolic(by) > 0  # a positive factor leaves -inf as it is, so only the sign is guarded
         if (pointwise.is_constant(by) or late) and (number := self._number(by)) is not None:
             return scores.times(number if name == "mul" else 1 / number if number else math.inf)
         if late:
-            raise Declined("Masked or capped scores are scaled by a tensor, whose sign is not known.")
+            raise Declined("Masked or capped scores are scaled by a tensor, or by a number that changes.")
         op = aten.mul.Tensor if name == "mul" else aten.div.Tensor
         one = Const(1, torch.promote_types(scores.dtype, torch.float32))
         bias = None if scores.mask.bias is None else arithmetic(op, scores.mask.bias, by)
@@ -267,7 +271,7 @@ class Peeler:
             return unmasked[0].masked(Mask().plus(alg.where(condition, *biases)))
         fill = self._number(b)
         if fill is None or not fill < math.inf:
-            raise Declined("Scores are overwritten by a tensor or by a value that is not a fill.")
+            raise Declined("Scores are overwritten by a tensor, a number that changes, NaN or +inf.")
         mask, fill = scores.mask, pointwise.constant(fill, scores.dtype).value
         # Of two different overwrites one ends up in the bias, which does not stop a gradient.
         mixed = mask.keep is not TRUE and not mask.adds_score and mask.fill != fill

@@ -175,6 +175,11 @@ class _Test(Boolean):
 class NonNegative(_Test):
     """The normal form of every integer inequality."""
 
+    def difference(self) -> tuple[sympy.Expr, bool]:
+        """(d, strict) for `d > 0` or `d >= 0`. Comparing strictly needs no subtraction, which could overflow."""
+        strict = bool(self.subject.as_coeff_Add()[0] == -1)
+        return self.subject + int(strict), strict
+
     def _sympystr(self, printer: Any) -> str:
         return f"({printer.doprint(self.subject)} >= 0)"
 

@@ -16,6 +16,7 @@ from attnpass.lowering.kernel import Attended, Kernel
 from attnpass.lowering.npu import empty_rows, ops
 from attnpass.lowering.npu.operands import emit_operands, extent, heads_first, layout_of
 from attnpass.lowering.npu.reading import check_table_for_flex, read, static_window
+from attnpass.lowering.planned import kept_for_backward
 from attnpass.masks import algebra
 from attnpass.masks.describe import band
 from attnpass.masks.emit import Emitter
@@ -115,10 +116,7 @@ def _shared_plan(site: Site, keep: Boolean, emitter: Emitter) -> tuple[Node, Nod
         return call(operator.getitem, results, 0), call(operator.getitem, results, 1)
 
     planned = builder.shared((ops.plan, fields, listed, *block_shape, table, sizes, device), plan)
-    if table is not None and site.differentiable:
-        # The user may refill the mask before backward runs.
-        return *planned, builder.shared(("saved", table), lambda: call("clone", table))
-    return *planned, table
+    return *planned, None if table is None else kept_for_backward(table, site, emitter)
 
 
 @contextlib.contextmanager
