@@ -40,6 +40,8 @@ def test_generate_gives_eagers_tokens_with_no_more_graphs(cache):
 
 
 @pytest.mark.parametrize(("impl", "checkpointing"), [("sdpa", False), ("eager", False), ("sdpa", True)])
+# transformers sets a context variable in each layer, which Dynamo would not trace inside a checkpoint.
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def test_training_on_packed_documents_follows_eager(impl, checkpointing):
     inputs = text_inputs("packed", 80)
 

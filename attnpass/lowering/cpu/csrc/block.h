@@ -43,7 +43,7 @@ class QueryBlock {
       float* to = panel_of(panels, size, panel).data;
       if (rows_in(panel) < kPanel) std::fill_n(to, size * kPanel, 0.f);
       transpose_rows(from, from.offset(b_, h_, first_row_ + panel * kPanel), rows_in(panel), size, to);
-      for (int64_t i = 0; i < size * kPanel; ++i) to[i] *= factor;
+      for (int64_t i = 0; i < size * kPanel; i += kLanes) store(to + i, load(to + i) * factor);
     }
   }
 
@@ -61,6 +61,7 @@ class QueryBlock {
 
   Span span_of(const KeyWalk& walk, Mode mode, int panel) const {
     if (mode == Mode::kAsWritten) return {0, walk.count, true};
+    if (walk.all_full) return {0, walk.count, false};
     const Word rows = low_bits(rows_in(panel)) << (panel * kPanel);
     int first = 0, last = walk.count;
     while (first < last && !(walk.words[first] & rows)) ++first;
@@ -78,8 +79,12 @@ class QueryBlock {
     for (int i = 0; i < span.count * kPanel; i += kLanes) store(scores_ + i, capped(p_, load(scores_ + i)));
   }
 
-  static ATTNPASS_INLINE Flags shown(Word word, int panel, int v) {
-    return flags_from_bits(word >> (panel * kPanel + v * kLanes));
+  // Reads the word's bits for one vector of queries. Broadcasting from memory is cheaper than from a register.
+  static ATTNPASS_INLINE Flags shown(const Word& word, int panel, int v) {
+    const int row = panel * kPanel + v * kLanes;
+    uint32_t half;
+    std::memcpy(&half, reinterpret_cast<const char*>(&word) + row / 32 * 4, 4);
+    return flags_from_bits(half, row % 32);
   }
 
   void mask_scores(const KeyWalk& walk, Mode mode, Span span, int panel) {
@@ -89,12 +94,12 @@ class QueryBlock {
     float* const scores = scores_;
     const float* const bias = bias_;
     auto each = [&](auto change) {
+      const Word* const words = walk.words + span.first;
       for (int k = 0; k < span.count; ++k) {
-        const Word word = walk.words[span.first + k];
         ATTNPASS_UNROLL
         for (int v = 0; v < kPanelVecs; ++v) {
           const int i = k * kPanel + v * kLanes;
-          store(scores + i, change(load(scores + i), i, shown(word, panel, v)));
+          store(scores + i, change(load(scores + i), i, shown(words[k], panel, v)));
         }
       }
     };

@@ -1,14 +1,13 @@
 // Walks the keys that some queries of a block see, a step at a time. Holes in a mask cost nothing.
 #pragma once
 
+#include "product.h"
 #include "scores.h"
 
 namespace attnpass {
 
-#ifndef ATTNPASS_STEP
-#define ATTNPASS_STEP 96
-#endif
-constexpr int kStep = ATTNPASS_STEP;
+// Keys per step. A panel's scores for one step should fit the first-level cache.
+constexpr int kStep = kPanel <= 16 ? 192 : 96;
 
 class KeyWalk {
  public:
@@ -20,8 +19,16 @@ class KeyWalk {
   // Gathers the next step's keys; false once there are none.
   bool next() {
     int taken = 0;
+    all_full = true;
     while (taken < kStep && (position_ < tile_keys_ || open_next_tile())) {
       int position = position_;
+      if (tile_is_full_) {
+        const int run = std::min(tile_keys_ - position, kStep - taken), first = tile_start_ + position;
+        for (int k = 0; k < run; ++k) keys[taken + k] = first + k, words[taken + k] = ~Word{0};
+        taken += run, position_ += run;
+        continue;
+      }
+      all_full = false;
       for (; position < tile_keys_ && taken < kStep; ++position) {
         keys[taken] = tile_start_ + position;
         words[taken] = tile_words_[position];
@@ -36,6 +43,7 @@ class KeyWalk {
   bool adjacent() const { return keys[count - 1] - keys[0] == count - 1; }
 
   int count = 0;
+  bool all_full = false;  // every query sees every key of the step
   int32_t keys[kStep];
   Word words[kStep];
 
@@ -49,9 +57,9 @@ class KeyWalk {
     } while (state == kEmpty && mode_ == Mode::kVisible);
     position_ = 0;
     tile_keys_ = std::min<int64_t>(kBlock, p_.keys - tile_start_);
-    if (state == kFull) {
-      std::fill_n(tile_words_, tile_keys_, ~Word{0});
-    } else if (mode_ == Mode::kVisible) {
+    tile_is_full_ = state == kFull;
+    if (tile_is_full_) return true;
+    if (mode_ == Mode::kVisible) {
       p_.plan.visible(b_, h_, block_, tile_start_, tile_keys_, tile_words_);
     } else {
       p_.plan.kept(b_, h_, block_, tile_start_, tile_keys_, tile_words_);
@@ -66,6 +74,7 @@ class KeyWalk {
   const uint8_t* tiles_;
   int64_t tile_start_ = -kBlock;
   int position_ = 0, tile_keys_ = 0;
+  bool tile_is_full_ = false;
   Word tile_words_[kBlock];
 };
 

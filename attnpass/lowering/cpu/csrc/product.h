@@ -28,61 +28,64 @@ struct Panel {
   Panel from(int64_t i) const { return {row(i), stride}; }
 };
 
+// `tiles` register tiles of `Rows` rows each. Looping here keeps the set-up out of each tile.
 template <int Rows, bool Adds>
-inline void register_tile(Scalars a, Panel b, Panel c, int64_t depth, const float* carry) {
-  Vec sums[Rows][kPanelVecs] = {};
-  const float* column = a.data;
-  const float* b_row = b.data;
-  _Pragma("GCC unroll 4")
-  for (int64_t j = 0; j < depth; ++j, column += a.depth_stride, b_row += b.stride) {
-    Vec lanes[kPanelVecs];
-    ATTNPASS_UNROLL
-    for (int v = 0; v < kPanelVecs; ++v) lanes[v] = load(b_row + v * kLanes);
-    ATTNPASS_UNROLL
-    for (int i = 0; i < Rows; ++i) {
-      const Vec scalar = splat(column[i * a.row_stride]);
+__attribute__((noinline)) void register_tiles(Scalars a, Panel b, Panel c, int64_t tiles, int64_t depth,
+                                              const float* carry) {
+  for (; tiles > 0; --tiles, a.data += Rows * a.row_stride, c = c.from(Rows)) {
+    Vec sums[Rows][kPanelVecs];
+    auto step = [&](int64_t j, auto update) __attribute__((always_inline)) {
+      Vec lanes[kPanelVecs];
       ATTNPASS_UNROLL
-      for (int v = 0; v < kPanelVecs; ++v) sums[i][v] += scalar * lanes[v];
-    }
-  }
-  ATTNPASS_UNROLL
-  for (int v = 0; v < kPanelVecs; ++v) {
-    const Vec kept = Adds && carry ? load(carry + v * kLanes) : splat(1.f);
+      for (int v = 0; v < kPanelVecs; ++v) lanes[v] = load(b.row(j) + v * kLanes);
+      ATTNPASS_UNROLL
+      for (int i = 0; i < Rows; ++i) {
+        const Vec scalar = splat(a.data[j * a.depth_stride + i * a.row_stride]);
+        ATTNPASS_UNROLL
+        for (int v = 0; v < kPanelVecs; ++v) update(sums[i][v], scalar, lanes[v]);
+      }
+    };
+    step(0, [](Vec& sum, Vec x, Vec y) { sum = x * y; });
+    _Pragma("GCC unroll 2")
+    for (int64_t j = 1; j < depth; ++j) step(j, [](Vec& sum, Vec x, Vec y) { sum += x * y; });
     ATTNPASS_UNROLL
-    for (int i = 0; i < Rows; ++i) {
-      float* to = c.row(i) + v * kLanes;
-      store(to, Adds ? load(to) * kept + sums[i][v] : sums[i][v]);
+    for (int v = 0; v < kPanelVecs; ++v) {
+      const Vec kept = Adds && carry ? load(carry + v * kLanes) : splat(1.f);
+      ATTNPASS_UNROLL
+      for (int i = 0; i < Rows; ++i) {
+        float* to = c.row(i) + v * kLanes;
+        store(to, Adds ? load(to) * kept + sums[i][v] : sums[i][v]);
+      }
     }
   }
 }
 
+// `depth` is at least 1.
 template <bool Adds>
 inline void tile_product(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, const float* carry) {
-  while (rows > 0) {
-    // Fewer than four rows cannot hide the latency of a multiply-add, so 8 is cut as 4 + 4.
-    const int64_t taken = rows == 7 || rows == 8 ? 4 : rows < kRegisterRows ? rows : kRegisterRows;
-    switch (taken) {
-      case 6: register_tile<6, Adds>(a, b, c, depth, carry); break;
-      case 5: register_tile<5, Adds>(a, b, c, depth, carry); break;
-      case 4: register_tile<4, Adds>(a, b, c, depth, carry); break;
-      case 3: register_tile<3, Adds>(a, b, c, depth, carry); break;
-      case 2: register_tile<2, Adds>(a, b, c, depth, carry); break;
-      default: register_tile<1, Adds>(a, b, c, depth, carry);
-    }
-    a.data += taken * a.row_stride;
-    c = c.from(taken);
-    rows -= taken;
+  int64_t tiles = rows / kRegisterRows;
+  // Fewer than four rows cannot hide the latency of a multiply-add, so 6 + 2 is cut as 4 + 4.
+  if (tiles && rows % kRegisterRows == 2) --tiles;
+  register_tiles<kRegisterRows, Adds>(a, b, c, tiles, depth, carry);
+  a.data += tiles * kRegisterRows * a.row_stride;
+  c = c.from(tiles * kRegisterRows);
+  switch (rows - tiles * kRegisterRows) {
+    case 8: return register_tiles<4, Adds>(a, b, c, 2, depth, carry);
+    case 5: return register_tiles<5, Adds>(a, b, c, 1, depth, carry);
+    case 4: return register_tiles<4, Adds>(a, b, c, 1, depth, carry);
+    case 3: return register_tiles<3, Adds>(a, b, c, 1, depth, carry);
+    case 2: return register_tiles<2, Adds>(a, b, c, 1, depth, carry);
+    case 1: return register_tiles<1, Adds>(a, b, c, 1, depth, carry);
   }
 }
 
 // c = a b
-__attribute__((noinline)) inline void multiply(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth) {
+inline void multiply(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth) {
   tile_product<false>(a, b, c, rows, depth, nullptr);
 }
 
 // c = carry * c + a b, with one `carry` per lane, or 1 if there is none.
-__attribute__((noinline)) inline void multiply_add(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth,
-                                                   const float* carry = nullptr) {
+inline void multiply_add(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, const float* carry = nullptr) {
   tile_product<true>(a, b, c, rows, depth, carry);
 }
 

@@ -53,9 +53,9 @@ ATTNPASS_INLINE UintVec lane_numbers() {
   return numbers;
 }
 
-// Lane i is set when bit i is.
-ATTNPASS_INLINE Flags flags_from_bits(uint32_t bits) {
-  const UintVec lane_bit = (UintVec{} + 1) << lane_numbers();
+// Lane i is set when bit `first` + i is.
+ATTNPASS_INLINE Flags flags_from_bits(uint32_t bits, int first = 0) {
+  const UintVec lane_bit = (UintVec{} + (1u << first)) << lane_numbers();
   return (lane_bit & bits) == lane_bit;
 }
 
