@@ -50,6 +50,8 @@ def _transposed_output(site: Site) -> tuple[Output, tuple[Node, Node]] | None:
     split, order = site.output.split or shape, site.output.order or tuple(range(len(shape)))
     if transposed is None or copy is None or tuple(split[dim] for dim in order) != shape:
         return None
+    if site.lifter.index.writers(node) or site.lifter.index.reshapers(copy):
+        return None
     formula = site.lifter.stopping_at(lambda other: other is not transposed).read(transposed, copy)
     axes = formula.axes()
     load = formula.at(axes)
