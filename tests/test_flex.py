@@ -57,6 +57,7 @@ def test_the_usual_score_mods_are_recognised(score_mod, words, dtype):
     compiled = check(lambda *x: flex_attention(*x, score_mod), *qkv(L, dtype=dtype))
     assert (compiled.site.mask, compiled.site.kernel) == (words, "cpu_flash")
     assert compiled.largest_tensor() < L * L
+    assert compiled.site.source.file == __file__
 
 
 def test_blocks_that_are_not_listed_are_hidden():

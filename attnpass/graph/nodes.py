@@ -1,6 +1,7 @@
 """What a single node of a Dynamo graph is and does."""
 
 import operator
+import os
 import re
 from typing import Any
 
@@ -16,6 +17,7 @@ _WRITING_OPERATORS = {
 } | {"imatmul", "setitem"}
 _TORCH_MODULES = {"torch", "torch.functional", "torch.nn.functional", "torch._tensor", "_operator"}
 _TORCH_MODULES |= {"torch._C._nn", "torch._C._special", "torch._C._linalg"}
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _METADATA_QUERIES = {"size", "sym_size", "dim", "numel", "sym_numel", "stride", "sym_stride", "is_contiguous"}
 
 
@@ -146,6 +148,7 @@ class Source(str):
     @classmethod
     def of(cls, node: Node) -> "Source":
         frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+        frames = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
         file, line = frames[-1] if frames else ("<unknown>", "0")
         stack = list((node.meta.get("nn_module_stack") or {}).values())
         module = _module_path(stack[-1][0]) if stack else ""
@@ -157,6 +160,6 @@ class Source(str):
 def _module_path(traced: str) -> str:
     """`L['self']._modules['layers'][0].attn` becomes `layers.0.attn`."""
     parts = re.findall(r"[^.\[\]'(), ]+", traced)
-    parts = [part for part in parts if part not in ("getattr", "_modules")]
+    parts = [part for part in parts if part not in ("getattr", "_modules", "__dict__", "__wrapped__")]
     parts = parts[1:] if parts[:1] in (["L"], ["G"]) else parts
     return ".".join(parts[1:] if parts[:1] in (["self"], ["fn"]) else parts)
