@@ -45,7 +45,7 @@ def peak_gflops():
     with tempfile.TemporaryDirectory() as folder:
         program = str(Path(folder) / "peak")
         flags = [flag for flag in build.compiler_flags() if flag != "-shared"]
-        command = [compat.cpp_compiler(), *flags, f"-I{build.SOURCES}", "-xc++", "-", "-o", program]
+        command = [*compat.cpp_compiler(), *flags, f"-I{build.SOURCES}", "-xc++", "-", "-o", program]
         subprocess.run(command, input=PROBE, text=True, check=True)
 
         def all_cores():

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import operator
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -211,10 +212,11 @@ def reset_device_graphs() -> None:
     reset_cudagraph_trees()
 
 
-def cpp_compiler() -> str:
+def cpp_compiler() -> list[str]:
+    """The command, which may be several words, as in `ccache g++`."""
     from torch._inductor.cpp_builder import get_cpp_compiler
 
-    return get_cpp_compiler()
+    return shlex.split(get_cpp_compiler())
 
 
 def uses_cxx11_abi() -> bool:

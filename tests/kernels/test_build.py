@@ -1,6 +1,7 @@
 """Building and caching the native library, and the same tests on its other vector widths."""
 
 import os
+import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -27,8 +28,8 @@ def kernel_tests(**environment):
 
 
 def test_processes_that_start_together_build_once(tmp_path):
-    log, compiler = tmp_path / "log", tmp_path / "counting c++"
-    compiler.write_text(f'#!/bin/sh\necho "$@" >> "{log}"\nexec {compat.cpp_compiler()} "$@"\n')
+    log, compiler = tmp_path / "log", tmp_path / "counting-c++"
+    compiler.write_text(f'#!/bin/sh\necho "$@" >> "{log}"\nexec {shlex.join(compat.cpp_compiler())} "$@"\n')
     compiler.chmod(0o755)
     environment = {"CXX": str(compiler), "ATTNPASS_CACHE_DIR": str(tmp_path / "new cache"), "ATTNPASS_CXXFLAGS": "-O0"}
     script = (
@@ -72,7 +73,7 @@ def test_the_vector_widths_of_other_processors(lanes):
 @pytest.mark.slow
 def test_under_address_sanitizer():
     libraries = [
-        subprocess.check_output([compat.cpp_compiler(), f"-print-file-name={name}"], text=True).strip()
+        subprocess.check_output([*compat.cpp_compiler(), f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
     flags = "-fsanitize=address -g -O1"

@@ -64,7 +64,7 @@ def built_library(flags: Sequence[str]) -> Path:
 def _compile(flags: Sequence[str], output: Path) -> Path:
     root = Path(torch.__file__).parent
     libraries = [f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"]
-    command = [compat.cpp_compiler(), *flags, "-isystem", str(root / "include"), str(SOURCES / "ops.cpp"), *libraries]
+    command = [*compat.cpp_compiler(), *flags, "-isystem", str(root / "include"), str(SOURCES / "ops.cpp"), *libraries]
     run = subprocess.run([*command, "-o", str(output)], capture_output=True, text=True, errors="replace", check=False)
     if run.returncode:
         errors = [line for line in run.stderr.splitlines() if "error" in line] or [run.stderr.strip()]
