@@ -215,7 +215,7 @@ def test_what_eager_rejects_is_still_rejected(call):
             lambda *x: sdpa(*x, is_causal=True),
             [*qkv(), left_padded_causal()],
             "Both",
-            marks=pytest.mark.skipif(torch.__version__ >= "2.16", reason="torch refuses the call while tracing"),
+            marks=pytest.mark.skipif(torch.__version__ >= "2.14", reason="torch refuses the call while tracing"),
         ),
         (lambda q, k, v: sdpa(q[:, :, :0], k, v), qkv(), "empty"),
         (lambda q, k, v: torch.vmap(sdpa)(q, k, v), qkv(), "transform"),
