@@ -44,7 +44,7 @@ class _HostShader:
         flags = ["-xc++", "-std=c++17", "-shared", "-fPIC", "-w", "-fsigned-char", "-ffp-contract=off"]
         with tempfile.TemporaryDirectory() as folder:
             library = f"{folder}/shader.so"
-            command = [compat.cpp_compiler(), *flags, "-include", Path(__file__).with_name("metal.h")]
+            command = [*compat.cpp_compiler(), *flags, "-include", Path(__file__).with_name("metal.h")]
             source += _DRIVER.format(name=name, buffers=buffers)
             subprocess.run([*command, "-o", library, "-"], input=source, text=True, check=True)
             self._library = ctypes.CDLL(library)
