@@ -1,6 +1,6 @@
 """The kernels of each device, best first."""
 
-from attnpass.lowering import cpu, mps, npu
+from attnpass.lowering import cpu, cuda, mps, npu
 from attnpass.lowering.flex import FLEX
 from attnpass.lowering.kernel import Target
 from attnpass.lowering.sdpa import SDPA
@@ -12,7 +12,7 @@ TARGETS = {
     target.name: target
     for target in (
         Target("cpu", (cpu.CPU_FLASH, SLICED_SDPA, FLEX, SDPA)),
-        Target("cuda", TORCH_KERNELS),
+        cuda.TARGET,
         mps.TARGET,
         npu.TARGET,
     )
