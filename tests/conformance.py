@@ -4,6 +4,7 @@ A subclass gives `kernel`, a fixture of (options, the kernel's name), and `devic
 """
 
 import copy
+from types import MappingProxyType
 
 import pytest
 import torch
@@ -17,8 +18,12 @@ from tests.harness import Compiled, assert_same, padding
 from tests.zoo import CASES, main_output
 
 
-class Conformance:
-    device = "cpu"
+class CoreConformance:
+    """The part for kernels that take only some sites: they name a model that has such sites."""
+
+    device, case, dtype = "cpu", "qwen_image_padded", torch.float32
+    settings = MappingProxyType({"compiler": "eager"})
+    other_kernels = frozenset()  # those that take the model's remaining sites
 
     @pytest.fixture(autouse=True)
     def _inference(self, monkeypatch):
@@ -38,40 +43,39 @@ class Conformance:
         return main_output(function(**self.moved(inputs, dtype))).cpu()
 
     def test_use_and_set_defaults_give_the_same_bits(self, kernel):
-        model, inputs = CASES["qwen_image_padded"]()
+        model, inputs = CASES[self.case]()
         options, name = kernel
-        scoped, lasting = (Compiled(self.twin(model), compiler="eager") for _ in range(2))
+        scoped, lasting = (Compiled(self.twin(model).to(self.dtype), **self.settings) for _ in range(2))
         with attnpass.use(**options):
-            first = self.run(scoped, inputs)
+            first = self.run(scoped, inputs, self.dtype)
         attnpass.set_defaults(**options)
-        assert torch.equal(self.run(lasting, inputs), first)
-        assert {site.kernel for site in scoped.sites + lasting.sites} == {name}
-        assert_same(first, main_output(model(**inputs)))
+        assert torch.equal(self.run(lasting, inputs, self.dtype), first)
+        assert {site.kernel for site in scoped.sites + lasting.sites} == {name, *self.other_kernels}
+        assert_same(first, main_output(model(**inputs)).to(self.dtype))
 
     @pytest.mark.parametrize("autocast", [False, True])
     def test_bfloat16(self, kernel, autocast):
-        model, inputs = CASES["qwen_image_padded"]()
-        dtype = torch.float32 if autocast else torch.bfloat16
-        compiled, exact = (
-            Compiled(self.twin(model.to(dtype)), compiler="eager", **kernel[0]),
-            CASES["qwen_image_padded"](),
-        )
+        model, inputs = CASES[self.case]()
+        want, dtype = main_output(model(**inputs)), torch.float32 if autocast else torch.bfloat16
+        compiled = Compiled(self.twin(model.to(dtype)), **self.settings, **kernel[0])
         with torch.autocast("cpu", torch.bfloat16, autocast), torch.autocast(self.device, torch.bfloat16, autocast):
             ours = self.run(compiled, inputs, dtype)
-            eagers = main_output(model(**Conformance().moved(inputs, dtype)))
-        want = main_output(exact[0](**exact[1]))
+            eagers = main_output(model(**CoreConformance().moved(inputs, dtype)))
         assert (ours - want).norm() <= 2 * (eagers - want).norm()
-        assert {site.kernel for site in compiled.sites} == {kernel[1]}
+        assert {site.kernel for site in compiled.sites} == {kernel[1], *self.other_kernels}
 
     def test_repeated_blocks_do_not_recompile_for_new_mask_values(self, kernel):
-        model, inputs = CASES["qwen_image_padded"]()
-        regional, options = self.twin(model), {"compiler": "eager", "strict": True, **kernel[0]}
+        model, inputs = CASES[self.case]()
+        regional, options = self.twin(model).to(self.dtype), {"compiler": "eager", "strict": True, **kernel[0]}
         regional.compile_repeated_blocks(backend="attnpass", fullgraph=True, options=options)
         with torch._dynamo.config.patch(error_on_recompile=True):
             for lengths in ((7, 1), (3, 11), (12, 12)):
-                inputs["encoder_hidden_states_mask"] = padding(*lengths, total=12)
-                assert_same(self.run(regional, inputs), main_output(model(**inputs)))
+                for name in [name for name in inputs if name.endswith("states_mask")]:
+                    inputs[name] = padding(*lengths, total=inputs[name].size(1))
+                assert_same(self.run(regional, inputs, self.dtype), main_output(model(**inputs)).to(self.dtype))
 
+
+class Conformance(CoreConformance):
     def test_fused_projections_and_other_processors(self, kernel):
         model, inputs = CASES["pixart"]()
         want, twin = main_output(model(**inputs)), self.twin(model)

@@ -1,11 +1,14 @@
+import sys
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attnpass
-from tests.conformance import Conformance
+from tests.conformance import Conformance, CoreConformance
 from tests.harness import Compiled, assert_same, padding, qkv
 from tests.npu.on_device.runs import Run, moved
+from tests.npu.stand_in import mindiesd
 
 
 class TestOnTheStandIn(Conformance):
@@ -14,6 +17,17 @@ class TestOnTheStandIn(Conformance):
     @pytest.fixture(params=["npu_fusion_varlen", "npu_fusion_attention"])
     def kernel(self, request):
         return {"kernels": [request.param]}, request.param
+
+
+class TestMindiesd(CoreConformance):
+    case, device, dtype = "wan", "npu", torch.bfloat16
+    other_kernels = frozenset({"npu_fusion_attention"})  # for cross-attention
+
+    @pytest.fixture
+    def kernel(self, monkeypatch):
+        monkeypatch.setitem(sys.modules, "mindiesd", mindiesd)
+        monkeypatch.setenv("MINDIE_SD_FA_TYPE", "ascend_laser_attention")
+        return {"kernels": ["npu_mindiesd"]}, "npu_mindiesd"
 
 
 @torch.no_grad()
