@@ -111,8 +111,9 @@ def ulysses_with_fused_qkv(rank, mesh):
     ulysses(rank, mesh, fused=True)
 
 
-SCENARIOS = [data_parallel, fully_sharded, tensor_parallel, tensor_parallel_on_dtensors]
-SCENARIOS += [dtensors_that_need_communication_are_left_alone, ulysses, ulysses_with_fused_qkv]
+SCENARIOS = [data_parallel, fully_sharded, tensor_parallel, ulysses, ulysses_with_fused_qkv]
+if torch.__version__ >= "2.13":  # on 2.11, eager itself cannot run SDPA on CPU DTensors that are split by head
+    SCENARIOS += [tensor_parallel_on_dtensors, dtensors_that_need_communication_are_left_alone]
 
 
 def worker(rank, folder):

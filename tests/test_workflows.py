@@ -79,12 +79,14 @@ def test_self_and_cross_attention_each_get_their_own_plan(kernel):
 
 
 def test_threads_get_their_own_answers():
-    compiled, inputs = Compiled(lambda *x: sdpa(*x), compiler="inductor"), qkv(200)
+    # torch 2.11 keeps `fullgraph` in a global, which threads leave set. No later graph break is then compiled past.
+    compiled, inputs = Compiled(lambda *x: sdpa(*x), compiler="inductor", fullgraph=False), qkv(200)
     masks = [torch.rand(200, 200) < 0.1 * (n + 1) for n in range(8)] * 5
     compiled(*inputs, masks[0])
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda mask: compiled(*inputs, mask), masks))
     assert_same(results, [sdpa(*inputs, mask) for mask in masks])
+    assert compiled.site.kernel == "cpu_flash"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
