@@ -1,9 +1,12 @@
 """One attention call with 8 heads of 64, whose mask arrives as a dense tensor."""
 
+import itertools
+
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from benchmarks.onnx_runtime import multi_head_attention
 from benchmarks.peak import peak_gflops
 from benchmarks.timing import compiled, race, ratio
 
@@ -82,6 +85,21 @@ def bfloat16():
         yield {"mask": name, **times, "against the faster": ratio(best, times["attnpass ms"])}
 
 
+def unmasked():
+    """No mask, float32, 4096 tokens, against ONNX Runtime's MultiHeadAttention. Both get heads interleaved by token."""
+    peak, qkv = peak_gflops(), [torch.randn(1, 4096, HEADS * SIZE) for _ in range(3)]
+
+    def by_token(*qkv):
+        return sdpa(*(x.unflatten(2, (HEADS, SIZE)).transpose(1, 2) for x in qkv)).transpose(1, 2).flatten(2)
+
+    ours, theirs = compiled(by_token, "attnpass"), multi_head_attention(HEADS, *qkv)
+    torch.testing.assert_close(ours(*qkv), theirs())
+    times = race({"SDPA ms": lambda: by_token(*qkv), "ONNX Runtime ms": theirs, "attnpass ms": lambda: ours(*qkv)}, 8)
+    share = 4 * HEADS * SIZE * 4096**2 / times["attnpass ms"] / 1e6 / peak
+    lead = ratio(times["ONNX Runtime ms"], times["attnpass ms"])
+    yield {**times, "against ONNX Runtime": lead, f"attnpass, of {peak:.0f} GFLOP/s": f"{share:.0%}"}
+
+
 def irregular():
     """Irregular masks at 1024 tokens."""
     for name, mask_mod in IRREGULAR.items():
@@ -110,14 +128,7 @@ def small():
         return sdpa(q, k, v, torch.ones(q.size(2), k.size(2), dtype=torch.bool).tril() & pad[:, None, None])
 
     threads = torch.get_num_threads()
-    for length, size, cores in [
-        (16, 32, threads),
-        (16, 256, 1),
-        (64, 64, 1),
-        (64, 128, threads),
-        (256, 32, 1),
-        (256, 256, threads),
-    ]:
+    for length, size, cores in itertools.product((16, 64, 256), (32, 256), sorted({1, threads})):
         torch.set_num_threads(cores)
         arguments = *(torch.randn(2, HEADS, length, size) for _ in range(3)), torch.ones(2, length, dtype=torch.bool)
         rivals = {f"{name} ms": compiled(padded_causal, name.lower()) for name in ("Inductor", "attnpass")}

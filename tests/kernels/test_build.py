@@ -64,10 +64,10 @@ def test_avx2_on_an_avx512_processor():
     assert " passed" in kernel_tests(ATEN_CPU_CAPABILITY="avx2")
 
 
-@pytest.mark.parametrize("lanes", [4, 16])
-def test_the_vector_widths_of_other_processors(lanes):
+@pytest.mark.parametrize("flags", ["-DATTNPASS_LANES=4", "-DATTNPASS_LANES=16 -DATTNPASS_EMULATE_PAIRS"])
+def test_the_vector_widths_of_other_processors(flags):
     """The compiler splits a vector that is too wide, so this checks their tiling but not their instructions."""
-    assert " passed" in kernel_tests(ATTNPASS_CXXFLAGS=f"-DATTNPASS_LANES={lanes} -O1 -Wno-psabi")
+    assert " passed" in kernel_tests(ATTNPASS_CXXFLAGS=f"{flags} -O1 -Wno-psabi")
 
 
 @pytest.mark.slow
@@ -76,7 +76,7 @@ def test_under_address_sanitizer():
         subprocess.check_output([*compat.cpp_compiler(), f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    flags = "-fsanitize=address -g -O1"
+    flags = "-fsanitize=address -g -O1 -DATTNPASS_EMULATE_PAIRS"
     build.built_library([*build.compiler_flags(), *flags.split()])
     assert " passed" in kernel_tests(
         ATTNPASS_CXXFLAGS=flags, LD_PRELOAD=" ".join(libraries), ASAN_OPTIONS="detect_leaks=0"

@@ -26,8 +26,11 @@ def _native_library():
     torch.set_num_threads(threads)
 
 
-def strided(rng, *shape, dtype=torch.float32):
-    """Random values in a random layout, perhaps with gaps."""
+def strided(rng, *shape, dtype=torch.float32, tidy=False):
+    """Random values in a random layout, perhaps with gaps. A tidy one is as models have it."""
+    if tidy:
+        result = torch.randn(shape).to(dtype)
+        return rng.choice([result, result.transpose(1, 2).contiguous().transpose(1, 2)])
     order, gap = (
         rng.sample(range(4), 4) if rng.random() < 0.3 else rng.choice([[0, 1, 2, 3], [0, 2, 1, 3]]),
         rng.randint(0, 1),
@@ -100,13 +103,16 @@ class Case:
         return out, scores.logsumexp(-1).masked_fill(empty[..., 0], -math.inf).clamp_min(-500)
 
 
-def random_case(seed):
+def random_case(seed, paired=False):
+    """`paired` gives operands that the bfloat16 dot products take."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
     batch, kv_heads, group = rng.randint(1, 2), rng.randint(1, 2), rng.randint(1, 3)
     queries, keys = (rng.choice([1, 2, 5, 16, 33, 63, 64, 65, 97, 130, 260]) for _ in range(2))
     size, value_size = (rng.choice([1, 3, 8, 16, 20, 64, 70]) for _ in range(2))
     dtype = rng.choice([torch.float32] * 4 + [torch.bfloat16, torch.float16])
+    if paired:
+        dtype, size, value_size = torch.bfloat16, size + size % 2, value_size + value_size % 2
     shape = (batch, kv_heads * group, queries, keys)
     code, operands, keep = random_program(rng, shape) if rng.random() < 0.8 else ([], [], torch.tensor(True))
     flags = sum(
@@ -121,9 +127,9 @@ def random_case(seed):
             torch.rand(bias.shape) < rng.choice([0, 0.3, 0.95]), rng.choice([-math.inf, LOWEST, -1500])
         )
     tensors = [
-        strided(rng, batch, shape[1], queries, size, dtype=dtype),
-        strided(rng, batch, kv_heads, keys, size, dtype=dtype),
-        strided(rng, batch, kv_heads, keys, value_size, dtype=dtype),
+        strided(rng, batch, shape[1], queries, size, dtype=dtype, tidy=paired),
+        strided(rng, batch, kv_heads, keys, size, dtype=dtype, tidy=paired),
+        strided(rng, batch, kv_heads, keys, value_size, dtype=dtype, tidy=paired),
         bias,
         torch.randn(1, shape[1], 1, 1) if rng.random() < 0.2 else None,
     ]
@@ -131,20 +137,45 @@ def random_case(seed):
     return case, [None if x is None else x.requires_grad_() for x in tensors]
 
 
-@pytest.mark.parametrize(("kernel", "seeds"), [("native", range(400)), ("sliced", range(150))])
-def test_outputs_and_gradients_equal_brute_force(kernel, seeds):
-    for seed in seeds:
-        case, tensors = random_case(seed)
+def assert_near(got, want, case, tensors, seed):
+    faint = case.fill == -1500 or (tensors[3] is not None and (tensors[3] == -1500).any())
+    tolerance = {torch.float32: 5e-4 if faint else 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}[tensors[0].dtype]
+    for ours, exact in zip(got, want, strict=True):
+        error = (ours.double() - exact.double()).abs().max()
+        assert error <= tolerance * max(exact.abs().max(), 3), f"seed {seed}"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "seeds", "paired"), [("native", 400, False), ("native", 120, True), ("sliced", 150, False)]
+)
+def test_outputs_and_gradients_equal_brute_force(kernel, seeds, paired):
+    for seed in range(seeds):
+        case, tensors = random_case(seed, paired)
         (got, got_grads), (want, want_grads) = (
             with_gradients(function, *tensors) for function in (getattr(case, kernel), case.reference)
         )
-        faint = case.fill == -1500 or (tensors[3] is not None and (tensors[3] == -1500).any())
-        tolerance = {torch.float32: 5e-4 if faint else 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}[
-            tensors[0].dtype
-        ]
-        for ours, exact in zip((*got, *got_grads), (*want, *want_grads), strict=True):
-            error = (ours.double() - exact.double()).abs().max()
-            assert error <= tolerance * max(exact.abs().max(), 3), f"seed {seed}"
+        assert_near((*got, *got_grads), (*want, *want_grads), case, tensors, seed)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_bad_key_reaches_only_the_queries_that_see_it(dtype, poison):
+    for bad in (30, 31, 64, 99):
+        q, k, v = (torch.randn(1, 1, 100, 8).to(dtype) for _ in range(3))
+        keep = torch.ones(1, 1, 100, 100, dtype=torch.bool).tril().triu(-20)
+        case = Case([int(Opcode.TABLE), 1], [keep], keep, 0.3, 0.0, -math.inf, 0)
+        want = case.reference(q, k, v, None, None)[0]
+        k[..., bad, 0] = v[..., bad, 3] = poison
+        got, sees = case.native(q, k, v, None, None)[0], keep[..., bad]
+        torch.testing.assert_close(got[~sees].double(), want[~sees], atol=2e-2, rtol=0)
+        assert not got[sees].isfinite().all(-1).any()
+
+
+def test_backward_is_deterministic():
+    case = Case([], [], torch.tensor(True), 0.3, 0.0, -math.inf, 0)
+    tensors = [torch.randn(1, heads, 500, 16, requires_grad=True) for heads in (4, 1, 1)]
+    first, *others = (with_gradients(case.native, *tensors, None, None)[1] for _ in range(5))
+    assert all(all(map(torch.equal, first, other)) for other in others)
 
 
 def test_fake_kernels_and_schemas_agree_with_the_real_ones():

@@ -33,12 +33,23 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "attnpass"
 
 
+def _processor_flags() -> list[str]:
+    vectors, has = torch.backends.cpu.get_cpu_capability(), torch.cpu.get_capabilities()
+    flags = _VECTOR_FLAGS.get(vectors, [])
+    # bfloat16 dot products
+    if vectors == "AVX512" and has.get("avx512_bf16"):
+        return [*flags, "-mavx512bf16"]
+    if has.get("bf16") and sys.platform == "linux":
+        return [*flags, "-march=armv8.2-a+bf16"]
+    return flags
+
+
 def compiler_flags() -> list[str]:
     return [
         *("-std=c++20", "-O3", "-shared", "-fPIC", "-fvisibility=hidden"),
         *("-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(compat.uses_cxx11_abi())}",
-        *_VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), []),
+        *_processor_flags(),
         *os.environ.get("ATTNPASS_CXXFLAGS", "").split(),
     ]
 

@@ -5,7 +5,6 @@ import sys
 
 import torch
 
-from attnpass import compat
 from attnpass.errors import Declined
 from attnpass.lowering import planned
 from attnpass.lowering.cpu import build, ops
@@ -32,8 +31,9 @@ def check(site: Site, requested: bool) -> None:
 
 
 def _torch_has_matrix_units(dtype: torch.dtype) -> bool:
-    apple_silicon = sys.platform == "darwin" and platform.machine() == "arm64"
-    return apple_silicon if dtype == torch.float32 else dtype == torch.bfloat16 and compat.has_amx()
+    if dtype == torch.float32:
+        return sys.platform == "darwin" and platform.machine() == "arm64"
+    return bool(torch.cpu.get_capabilities().get("amx_bf16" if dtype == torch.bfloat16 else "amx_fp16"))
 
 
 def emit(site: Site, emitter: Emitter) -> Attended:

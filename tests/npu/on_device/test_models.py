@@ -17,7 +17,7 @@ EXPECTED = {
     "mistral_window_left_padded_sdpa": ({("TND", 4)}, 1, COMPRESSED_BYTES),
     "llama_packed_sdpa": ({("TND", 2)}, 1, COMPRESSED_BYTES),
     "llama_left_padded_eager": ({("TND", 2)}, 1, COMPRESSED_BYTES),
-    "t5_padded_sdpa": ({("BNSD", 0), ("BSND", 0), ("TND", 0)}, 1, 0),
+    "t5_padded_sdpa": ({("BSND", 0), ("TND", 0)}, 1, 0),
 }
 
 

@@ -18,7 +18,7 @@ struct Gradients {
 class Backward : QueryBlock {
  public:
   Backward(const Problem& p, const Gradients& grad)
-      : QueryBlock(p), grad_(grad), hidden_(p), key_width_(round_up(p.key_size, kPanel)),
+      : QueryBlock(p, false), grad_(grad), hidden_(p), key_width_(round_up(p.key_size, kPanel)),
         value_width_(round_up(p.value_size, kPanel)), grad_outs_(kBlock * p.value_size),
         grad_queries_(kBlock * p.key_size), query_rows_(kBlock * key_width_), grad_out_rows_(kBlock * value_width_),
         slopes_(kStep * kPanel), grad_weights_(kStep * kPanel), weights_(kStep * kBlock), grad_scores_(kStep * kBlock),
@@ -36,7 +36,9 @@ class Backward : QueryBlock {
       add_to_keys(walk, weights_, grad_out_rows_, p_.value_size, grad_.value, slice);
       add_to_keys(walk, grad_scores_, query_rows_, p_.key_size, grad_.key, slice);
     }
-    write_rows(grad_queries_, p_.key_size, grad_.query, [&](int) { return p_.scale; });
+    float scales[kBlock];
+    std::fill_n(scales, kBlock, p_.scale);
+    write_rows(grad_queries_, p_.key_size, grad_.query, scales);
   }
 
  private:

@@ -6,6 +6,7 @@
 
 #include "packed.h"
 #include "product.h"
+#include "transpose.h"
 
 namespace attnpass {
 
@@ -19,10 +20,15 @@ struct Span {
 
 class QueryBlock {
  protected:
-  explicit QueryBlock(const Problem& p)
-      : p_(p), queries_(kBlock * p.key_size), scores_(kStep * kPanel), bias_(kStep * kPanel),
+  // With `paired`, Q, K and V stay in bfloat16 and are multiplied as Pairs.
+  QueryBlock(const Problem& p, bool paired)
+      : p_(p), paired_(paired), key_words_(p.key_size >> paired), queries_(kBlock * p.key_size), scores_(kStep * kPanel), bias_(kStep * kPanel),
         spare_(kPanel * std::max<int64_t>({p.key_size, p.value_size, kStep})),
-        keys_(p.key, p.keys, p.key_size), values_(p.value, p.keys, p.value_size) {}
+        keys_(in_words(p.key), p.keys, key_words_),
+        values_(in_words(p.value), p.keys, p.value_size >> paired) {}
+
+  bool paired() const { return Pairs::kUsed && paired_; }
+  Strided in_words(const Strided& rows) const { return paired() ? rows.as_pairs() : rows; }
 
   void start(int64_t b, int64_t h, int64_t block) {
     b_ = b, h_ = h, block_ = block, first_row_ = block * kBlock;
@@ -31,7 +37,7 @@ class QueryBlock {
     all_zero_bias_ = p_.summary(b, h, block).strong_reach == 0.f;
     keys_.turn_to(b, p_.kv_head(h));
     values_.turn_to(b, p_.kv_head(h));
-    lay_across_lanes(p_.query, p_.key_size, p_.scale, queries_);
+    lay_across_lanes(in_words(p_.query), key_words_, paired() ? 1.f : p_.scale, queries_);
   }
 
   int rows_in(int panel) const { return std::min(kPanel, rows_ - panel * kPanel); }
@@ -43,20 +49,35 @@ class QueryBlock {
       float* to = panel_of(panels, size, panel).data;
       if (rows_in(panel) < kPanel) std::fill_n(to, size * kPanel, 0.f);
       transpose_rows(from, from.offset(b_, h_, first_row_ + panel * kPanel), rows_in(panel), size, to);
+      if (factor == 1.f) continue;
       for (int64_t i = 0; i < size * kPanel; i += kLanes) store(to + i, load(to + i) * factor);
     }
   }
 
-  // The inverse, with a factor per row.
-  template <class Factor>
-  void write_rows(float* panels, int64_t size, const Strided& to, Factor factor) {
+  // The inverse, with a factor for each of the block's rows. Returns the rows that hold a NaN.
+  Word write_rows(float* panels, int64_t size, const Strided& to, const float* factors) {
+    Word with_nan = 0;
     for (int panel = 0; panel < panels_; ++panel) {
-      transpose(panel_of(panels, size, panel).data, kPanel, spare_, size, size, rows_in(panel));
-      for (int lane = 0; lane < rows_in(panel); ++lane) {
-        const int row = panel * kPanel + lane;
-        to.write(to.offset(b_, h_, first_row_ + row), size, spare_ + lane * size, factor(row));
+      const Panel from = panel_of(panels, size, panel);
+      for (int first = 0; first < kPanel; first += kLanes) {
+        const Vec factor = load(factors + panel * kPanel + first);
+        Flags found{};
+        for (int64_t d = 0; d < size; ++d) {
+          const Vec x = load(from.row(d) + first) * factor;
+          found |= x != x;
+          store(from.row(d) + first, x);
+        }
+        for (int lane = 0; lane < kLanes; ++lane) with_nan |= Word(found[lane] != 0) << (panel * kPanel + first + lane);
       }
+      const int64_t corner = to.offset(b_, h_, first_row_ + panel * kPanel);
+      if (to.dtype == Dtype::kFloat32) {
+        transpose(from.data, kPanel, to.floats(corner), to.row_stride, size, rows_in(panel));
+        continue;
+      }
+      transpose(from.data, kPanel, spare_, size, size, rows_in(panel));
+      for (int row = 0; row < rows_in(panel); ++row) to.write(corner + row * to.row_stride, size, spare_ + row * size);
     }
+    return with_nan;
   }
 
   Span span_of(const KeyWalk& walk, Mode mode, int panel) const {
@@ -66,6 +87,7 @@ class QueryBlock {
     int first = 0, last = walk.count;
     while (first < last && !(walk.words[first] & rows)) ++first;
     while (first < last && !(walk.words[last - 1] & rows)) --last;
+    if (paired() && first < last) first -= first % 2;
     Word all = rows;
     for (int k = first; k < last; ++k) all &= walk.words[k];
     return {first, last - first, all != rows};
@@ -73,8 +95,13 @@ class QueryBlock {
 
   // Leaves the scaled and capped products in scores_.
   void raw_scores(const float* keys, Span span, int panel) {
-    multiply({keys + span.first * p_.key_size, p_.key_size, 1}, panel_of(queries_, p_.key_size, panel), {scores_},
-             span.count, p_.key_size);
+    const Scalars rows{keys + span.first * key_words_, key_words_, 1};
+    const Panel queries = panel_of(queries_, key_words_, panel);
+    if (paired()) {
+      multiply(rows, queries, {scores_}, span.count, key_words_, Pairs{p_.scale});
+    } else {
+      multiply(rows, queries, {scores_}, span.count, key_words_);
+    }
     if (!p_.softcap) return;
     for (int i = 0; i < span.count * kPanel; i += kLanes) store(scores_ + i, capped(p_, load(scores_ + i)));
   }
@@ -117,6 +144,8 @@ class QueryBlock {
   }
 
   const Problem& p_;
+  const bool paired_;
+  const int64_t key_words_;
   Scratch queries_, scores_, bias_, spare_;
   PackedRows keys_, values_;
   int64_t b_ = 0, h_ = 0, block_ = 0, first_row_ = 0;

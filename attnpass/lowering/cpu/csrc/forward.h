@@ -9,7 +9,9 @@ namespace attnpass {
 
 class Forward : QueryBlock {
  public:
-  explicit Forward(const Problem& p) : QueryBlock(p), hidden_(p), single_(p), totals_(kBlock * p.value_size) {}
+  explicit Forward(const Problem& p)
+      : QueryBlock(p, takes_pairs(p)), hidden_(p), single_(p), totals_(kBlock * p.value_size),
+        value_pairs_(paired() ? kStep / 2 * p.value_size : 0) {}
 
   void run(int64_t b, int64_t h, int64_t block) {
     hidden_.start(b, h, block);
@@ -28,9 +30,11 @@ class Forward : QueryBlock {
       uniform = 0;
       break;
     }
-    write_rows(totals_, p_.value_size, p_.out, [&](int row) { return 1.f / row_sum_[row]; });
+    float factors[kBlock];
+    for (int row = 0; row < kBlock; ++row) factors[row] = row_sum_[row] == 0.f ? 0.f : 1.f / row_sum_[row];
+    const Word with_nan = write_rows(totals_, p_.value_size, p_.out, factors);
     // A NaN may have come from a row of V that only a neighbour sees, through a weight of zero.
-    const Word suspect = p_.plan ? rows_with_nan() : 0;
+    const Word suspect = p_.plan ? with_nan : 0;
     for (int row = 0; row < rows_; ++row) {
       if (uniform >> row & 1) {
         write_uniform(b, h, first_row_ + row);
@@ -43,6 +47,10 @@ class Forward : QueryBlock {
   }
 
  private:
+  static bool takes_pairs(const Problem& p) {
+    return Pairs::kUsed && p.query.has_pairs(p.key_size) && p.key.has_pairs(p.key_size) && p.value.has_pairs(p.value_size);
+  }
+
   void attend(Mode mode) {
     const int64_t size = p_.value_size;
     std::fill_n(+totals_, panels_ * kPanel * size, 0.f);
@@ -53,6 +61,7 @@ class Forward : QueryBlock {
     for (KeyWalk walk(p_, mode, b_, h_, block_, low_bits(rows_)); walk.next();) {
       const float* keys = keys_.of(walk);
       const float* values = values_.of(walk);
+      if (paired()) Pairs::join_rows(values, walk.count, size, value_pairs_);
       for (int panel = 0; panel < panels_; ++panel) {
         const Span span = span_of(walk, mode, panel);
         if (!span.count) continue;
@@ -61,8 +70,14 @@ class Forward : QueryBlock {
         float carry[kPanel];
         softmax_step(scores_, span.count, row_max_ + panel * kPanel, row_sum_ + panel * kPanel, carry);
         if (p_.dropout) drop_weights(walk, span, panel);
-        multiply_add({values + span.first * size, 1, size}, {scores_}, panel_of(totals_, size, panel), size, span.count,
-                     carry);
+        const Panel totals = panel_of(totals_, size, panel);
+        if (paired()) {
+          Pairs::round_rows(scores_, span.count, kPanel);
+          const Scalars columns{value_pairs_ + span.first / 2 * size, 1, size};
+          multiply_add<Pairs>(columns, {scores_}, totals, size, ceil_div(span.count, 2), carry);
+        } else {
+          multiply_add({values + span.first * size, 1, size}, {scores_}, totals, size, span.count, carry);
+        }
       }
     }
   }
@@ -75,20 +90,6 @@ class Forward : QueryBlock {
         store(weights, load(weights) * dropout_factor(dropout, walk.keys[span.first + k], panel, v));
       }
     }
-  }
-
-  Word rows_with_nan() const {
-    Word rows = 0;
-    for (int first = 0; first < panels_ * kPanel; first += kLanes) {
-      const Panel totals = panel_of(totals_, p_.value_size, first / kPanel);
-      Flags found{};
-      for (int64_t d = 0; d < p_.value_size; ++d) {
-        const Vec total = load(totals.row(d) + first % kPanel);
-        found |= total != total;
-      }
-      for (int lane = 0; lane < kLanes; ++lane) rows |= Word(found[lane] != 0) << (first + lane);
-    }
-    return rows;
   }
 
   void run_row(int64_t b, int64_t h, int64_t row) {
@@ -117,7 +118,7 @@ class Forward : QueryBlock {
 
   HiddenKeys hidden_;
   SingleRow single_;
-  Scratch totals_;
+  Scratch totals_, value_pairs_;
   float row_max_[kBlock], row_sum_[kBlock];
 };
 

@@ -1,4 +1,4 @@
-// One head's K or V as adjacent float32 rows.
+// One head's K or V as adjacent rows of 32-bit words.
 //
 // Models hand over heads interleaved by token. Rows that far apart evict each other from the cache and
 // the TLB, so each thread copies the rows that it visits, once for all the blocks of a head.
@@ -16,7 +16,7 @@ class PackedRows {
   PackedRows(const Strided& from, int64_t keys, int64_t size)
       : from_(from), size_(size), in_place_(from.has_float_rows() && from.row_stride == size),
         slots_(in_place_ ? 0 : std::min<int64_t>(std::bit_ceil<uint64_t>(keys), kMostRows)), held_(slots_, -1),
-        rows_(std::min(slots_, keys) * size), scattered_(kStep * size) {}
+        rows_(std::min(slots_, keys) * size), scattered_(std::min<int64_t>(kStep, keys) * size) {}
 
   void turn_to(int64_t b, int64_t kv_head) {
     const int64_t head = from_.offset(b, kv_head, 0);
@@ -46,7 +46,7 @@ class PackedRows {
     return packed;
   }
 
-  const Strided& from_;
+  Strided from_;
   int64_t size_;
   bool in_place_;
   int64_t slots_, head_ = -1;

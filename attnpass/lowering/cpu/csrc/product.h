@@ -1,7 +1,7 @@
 // The one matrix product behind forward and backward: broadcast scalars times a panel of vectors.
 #pragma once
 
-#include "simd.h"
+#include "arithmetic.h"
 
 namespace attnpass {
 
@@ -29,9 +29,9 @@ struct Panel {
 };
 
 // `tiles` register tiles of `Rows` rows each. Looping here keeps the set-up out of each tile.
-template <int Rows, bool Adds>
+template <int Rows, bool Adds, class Words>
 __attribute__((noinline)) void register_tiles(Scalars a, Panel b, Panel c, int64_t tiles, int64_t depth,
-                                              const float* carry) {
+                                              const float* carry, Words words) {
   for (; tiles > 0; --tiles, a.data += Rows * a.row_stride, c = c.from(Rows)) {
     Vec sums[Rows][kPanelVecs];
     auto step = [&](int64_t j, auto update) __attribute__((always_inline)) {
@@ -40,53 +40,55 @@ __attribute__((noinline)) void register_tiles(Scalars a, Panel b, Panel c, int64
       for (int v = 0; v < kPanelVecs; ++v) lanes[v] = load(b.row(j) + v * kLanes);
       ATTNPASS_UNROLL
       for (int i = 0; i < Rows; ++i) {
-        const Vec scalar = splat(a.data[j * a.depth_stride + i * a.row_stride]);
+        const Vec scalar = Words::broadcast(a.data + j * a.depth_stride + i * a.row_stride);
         ATTNPASS_UNROLL
         for (int v = 0; v < kPanelVecs; ++v) update(sums[i][v], scalar, lanes[v]);
       }
     };
-    step(0, [](Vec& sum, Vec x, Vec y) { sum = x * y; });
+    step(0, [](Vec& sum, Vec x, Vec y) { sum = Words::times(x, y); });
     _Pragma("GCC unroll 2")
-    for (int64_t j = 1; j < depth; ++j) step(j, [](Vec& sum, Vec x, Vec y) { sum += x * y; });
+    for (int64_t j = 1; j < depth; ++j) step(j, [](Vec& sum, Vec x, Vec y) { sum = Words::plus_times(sum, x, y); });
     ATTNPASS_UNROLL
     for (int v = 0; v < kPanelVecs; ++v) {
       const Vec kept = Adds && carry ? load(carry + v * kLanes) : splat(1.f);
       ATTNPASS_UNROLL
       for (int i = 0; i < Rows; ++i) {
         float* to = c.row(i) + v * kLanes;
-        store(to, Adds ? load(to) * kept + sums[i][v] : sums[i][v]);
+        store(to, Adds ? load(to) * kept + sums[i][v] : words.finish(sums[i][v]));
       }
     }
   }
 }
 
-// `depth` is at least 1.
-template <bool Adds>
-inline void tile_product(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, const float* carry) {
+// `depth` counts words, and is at least 1.
+template <bool Adds, class Words>
+inline void tile_product(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, const float* carry, Words words) {
   int64_t tiles = rows / kRegisterRows;
   // Fewer than four rows cannot hide the latency of a multiply-add, so 6 + 2 is cut as 4 + 4.
   if (tiles && rows % kRegisterRows == 2) --tiles;
-  register_tiles<kRegisterRows, Adds>(a, b, c, tiles, depth, carry);
+  register_tiles<kRegisterRows, Adds>(a, b, c, tiles, depth, carry, words);
   a.data += tiles * kRegisterRows * a.row_stride;
   c = c.from(tiles * kRegisterRows);
   switch (rows - tiles * kRegisterRows) {
-    case 8: return register_tiles<4, Adds>(a, b, c, 2, depth, carry);
-    case 5: return register_tiles<5, Adds>(a, b, c, 1, depth, carry);
-    case 4: return register_tiles<4, Adds>(a, b, c, 1, depth, carry);
-    case 3: return register_tiles<3, Adds>(a, b, c, 1, depth, carry);
-    case 2: return register_tiles<2, Adds>(a, b, c, 1, depth, carry);
-    case 1: return register_tiles<1, Adds>(a, b, c, 1, depth, carry);
+    case 8: return register_tiles<4, Adds>(a, b, c, 2, depth, carry, words);
+    case 5: return register_tiles<5, Adds>(a, b, c, 1, depth, carry, words);
+    case 4: return register_tiles<4, Adds>(a, b, c, 1, depth, carry, words);
+    case 3: return register_tiles<3, Adds>(a, b, c, 1, depth, carry, words);
+    case 2: return register_tiles<2, Adds>(a, b, c, 1, depth, carry, words);
+    case 1: return register_tiles<1, Adds>(a, b, c, 1, depth, carry, words);
   }
 }
 
 // c = a b
-inline void multiply(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth) {
-  tile_product<false>(a, b, c, rows, depth, nullptr);
+template <class Words = Floats>
+void multiply(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, Words words = {}) {
+  tile_product<false>(a, b, c, rows, depth, nullptr, words);
 }
 
 // c = carry * c + a b, with one `carry` per lane, or 1 if there is none.
-inline void multiply_add(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, const float* carry = nullptr) {
-  tile_product<true>(a, b, c, rows, depth, carry);
+template <class Words = Floats>
+void multiply_add(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, const float* carry = nullptr) {
+  tile_product<true>(a, b, c, rows, depth, carry, Words{});
 }
 
 }  // namespace attnpass

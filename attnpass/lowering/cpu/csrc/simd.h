@@ -46,6 +46,12 @@ ATTNPASS_INLINE Vec splat(float x) { return x - Vec{}; }
 // Keeps `best` when `x` is NaN: the NaN reaches the result through its own weight.
 ATTNPASS_INLINE Vec larger(Vec x, Vec best) { return x > best ? x : best; }
 
+// Keeps a NaN. GCC finds the one instruction for this only if it cannot see that `floor` is a constant.
+ATTNPASS_INLINE Vec at_least(Vec x, float floor) {
+  asm("" : "+r"(floor));
+  return larger(splat(floor), x);
+}
+
 ATTNPASS_INLINE UintVec lane_numbers() {
   UintVec numbers;
   ATTNPASS_UNROLL
@@ -72,64 +78,66 @@ ATTNPASS_INLINE float max_lanes(Vec x) {
   return best;
 }
 
-// e^x = power * (1 + rest), with `power` a power of two. Valid for |x| <= 80.
+// e^x = 2^n 2^r, with an integer n and |r| <= 1/2. Valid for |x| <= 80.
+template <int kBias = 127>
 struct Exponential {
-  Vec power, rest;
+  Vec power, r;  // power is 2^(n + kBias - 127), and zero at n = -kBias
+
+  ATTNPASS_INLINE explicit Exponential(Vec x) {
+    constexpr float kLog2e = 1.44269504f;
+    // Adding 1.5 * 2^23 rounds to an integer, and leaves the biased exponent in the low bits.
+    constexpr float kRounder = 12582912.f + kBias;
+    const Vec rounded = x * kLog2e + kRounder;
+    r = x * kLog2e - (rounded - kRounder);
+    power = (Vec)((UintVec)rounded << 23);
+  }
 };
 
-ATTNPASS_INLINE Exponential split_exponential(Vec x) {
-  constexpr float kLog2e = 1.44269504f;
-  // Adding 1.5 * 2^23 rounds to an integer, and the 127 leaves a biased exponent in the low bits.
-  constexpr float kRounder = 12582912.f + 127.f;
-  const Vec rounded = x * kLog2e + kRounder;
-  const Vec r = x * kLog2e - (rounded - kRounder);
+// x = e^x, for x <= 0. Each step is taken for all N vectors in turn: one chain alone is too long for the
+// processor to overlap with the next.
+template <int N>
+ATTNPASS_INLINE void exp_nonpositive(Vec (&x)[N]) {
+  // Flushing to zero as early as e^-79.7 = 2^-115 avoids subnormals, which are slow to multiply.
+  constexpr int kBias = 115;
+  constexpr float kLowest = -79.7f, kUnbias = 1 << (127 - kBias);
+  // A fit of 2^r on [-1/2, 1/2], with a relative error of 9e-8.
+  constexpr float kTerms[] = {9.67151269e-3f, 5.55073374e-2f, 2.40222421e-1f, 6.93146978e-1f, 1.f};
+  Vec power[N], r[N];
+  ATTNPASS_UNROLL
+  for (int i = 0; i < N; ++i) x[i] = at_least(x[i], kLowest);
+  ATTNPASS_UNROLL
+  for (int i = 0; i < N; ++i) {
+    const Exponential<kBias> split(x[i]);
+    power[i] = split.power, r[i] = split.r, x[i] = splat(1.32647273e-3f * kUnbias);
+  }
+  ATTNPASS_UNROLL
+  for (const float term : kTerms) {
+    ATTNPASS_UNROLL
+    for (int i = 0; i < N; ++i) x[i] = x[i] * r[i] + term * kUnbias;
+  }
+  ATTNPASS_UNROLL
+  for (int i = 0; i < N; ++i) x[i] *= power[i];
+}
+
+ATTNPASS_INLINE Vec exp_nonpositive(Vec x) {
+  Vec one[] = {x};
+  exp_nonpositive(one);
+  return one[0];
+}
+
+// Goes through e^2x - 1, which keeps the relative error small near zero.
+ATTNPASS_INLINE Vec tanh(Vec x) {
+  x = x > 10.f ? splat(10.f) : x;
+  x = at_least(x, -10.f);
+  const auto [power, r] = Exponential<>(x + x);
   // A fit of (2^r - 1) / r on [-1/2, 1/2], with a relative error of 1e-8.
   Vec p = r * 1.53952526e-4f + 1.33907003e-3f;
   p = p * r + 9.61826276e-3f;
   p = p * r + 5.55035770e-2f;
   p = p * r + 2.40226492e-1f;
   p = p * r + 6.93147182e-1f;
-  return {(Vec)((UintVec)rounded << 23), p * r};
-}
-
-// For x <= 0. Flushes to zero early, because subnormal weights are slow to multiply.
-ATTNPASS_INLINE Vec exp_nonpositive(Vec x) {
-  const auto [power, rest] = split_exponential(x);
-  return x < -80.f ? Vec{} : power * rest + power;
-}
-
-// Goes through e^2x - 1, which keeps the relative error small near zero.
-ATTNPASS_INLINE Vec tanh(Vec x) {
-  x = x > 10.f ? splat(10.f) : x;
-  x = x < -10.f ? splat(-10.f) : x;
-  const auto [power, rest] = split_exponential(x + x);
-  const Vec grown = power * rest + (power - 1.f);
+  const Vec grown = power * (p * r) + (power - 1.f);
   return grown / (grown + 2.f);
-}
-
-// to[c][r] = from[r][c]
-inline void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int64_t rows,
-                      int64_t columns) {
-  const int64_t whole_rows = rows & ~3, whole_columns = columns & ~3;
-  for (int64_t r = 0; r < whole_rows; r += 4) {
-    for (int64_t c = 0; c < whole_columns; c += 4) {
-      Quad x[4];
-      ATTNPASS_UNROLL
-      for (int i = 0; i < 4; ++i) x[i] = load<Quad>(from + (r + i) * from_stride + c);
-      const Quad low01 = {x[0][0], x[1][0], x[0][1], x[1][1]}, high01 = {x[0][2], x[1][2], x[0][3], x[1][3]};
-      const Quad low23 = {x[2][0], x[3][0], x[2][1], x[3][1]}, high23 = {x[2][2], x[3][2], x[2][3], x[3][3]};
-      float* corner = to + c * to_stride + r;
-      store(corner, Quad{low01[0], low01[1], low23[0], low23[1]});
-      store(corner + to_stride, Quad{low01[2], low01[3], low23[2], low23[3]});
-      store(corner + 2 * to_stride, Quad{high01[0], high01[1], high23[0], high23[1]});
-      store(corner + 3 * to_stride, Quad{high01[2], high01[3], high23[2], high23[3]});
-    }
-  }
-  for (int64_t r = whole_columns == columns ? whole_rows : 0; r < rows; ++r) {
-    for (int64_t c = r < whole_rows ? whole_columns : 0; c < columns; ++c) {
-      to[c * to_stride + r] = from[r * from_stride + c];
-    }
-  }
 }
 
 }  // namespace attnpass

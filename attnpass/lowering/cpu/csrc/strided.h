@@ -19,7 +19,7 @@ ATTNPASS_INLINE void with_element_type(Dtype dtype, Body body) {
   switch (dtype) {
     case Dtype::kFloat32: return body(float{});
     case Dtype::kBFloat16: return body(c10::BFloat16{});
-#if defined(__FLT16_MAX__) && (defined(__F16C__) || defined(__aarch64__))
+#if defined(__FLT16_MAX__) && defined(__F16C__)
     case Dtype::kFloat16: return body(_Float16{});  // converts in hardware
 #else
     case Dtype::kFloat16: return body(c10::Half{});
@@ -40,6 +40,13 @@ struct Strided {
   int64_t offset(int64_t b, int64_t h, int64_t row) const { return b * batch_stride + h * head_stride + row * row_stride; }
   float* floats(int64_t offset) const { return static_cast<float*>(data) + offset; }
   bool has_float_rows() const { return dtype == Dtype::kFloat32 && column_stride == 1; }
+
+  bool has_pairs(int64_t columns) const {
+    const int64_t steps = columns | batch_stride | head_stride | row_stride | reinterpret_cast<intptr_t>(data) / 2;
+    return dtype == Dtype::kBFloat16 && column_stride == 1 && steps % 2 == 0;
+  }
+  // The same memory as rows of words, which are copied like floats.
+  Strided as_pairs() const { return {data, Dtype::kFloat32, batch_stride / 2, head_stride / 2, row_stride / 2, 1}; }
 
   ATTNPASS_INLINE void read(int64_t offset, int64_t count, float* __restrict to) const {
     with_element_type(dtype, [&](auto element) {
