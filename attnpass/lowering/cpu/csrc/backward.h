@@ -24,7 +24,12 @@ class Backward : QueryBlock {
         slopes_(kStep * kPanel), grad_weights_(kStep * kPanel), weights_(kStep * kBlock), grad_scores_(kStep * kBlock),
         step_sums_(kStep * std::max(key_width_, value_width_)) {}
 
-  // `slice` picks the batch entry of grad.key and grad.value that this thread owns.
+  // `slice` picks the batch entry of grad.key and grad.value that this thread owns. Both are contiguous.
+  void clear(int64_t slice, int64_t kv_head) {
+    std::fill_n(grad_.key.floats(grad_.key.offset(slice, kv_head, 0)), p_.keys * p_.key_size, 0.f);
+    std::fill_n(grad_.value.floats(grad_.value.offset(slice, kv_head, 0)), p_.keys * p_.value_size, 0.f);
+  }
+
   void run(int64_t b, int64_t h, int64_t block, int64_t slice) {
     start(b, h, block);
     const Mode mode = read_rows();
@@ -100,23 +105,28 @@ class Backward : QueryBlock {
     const bool as_written = mode == Mode::kAsWritten;
     const bool cuts_hidden = span.hides && !(as_written && p_.hidden_adds_score);
     const float *const scores = scores_, *const grad_weights = grad_weights_;
-    for (int v = 0; v < kPanelVecs; ++v) {
-      const int lane = v * kLanes, row = panel * kPanel + lane;
-      const Vec row_max = load(row_max_ + row), log_sum = load(row_log_sum_ + row), dot = load(row_dot_ + row);
-      for (int k = 0; k < span.count; ++k) {
-        const int i = k * kPanel + lane;
-        const Vec weight = exp_nonpositive(load(scores + i) - row_max - log_sum);
-        const Vec kept = Extras && p_.dropout ? dropout_factor(dropout, walk.keys[span.first + k], panel, v) : splat(1.f);
-        Vec grad = weight * (load(grad_weights + i) * kept - dot);
-        const Flags on = shown(walk.words[span.first + k], panel, v);
-        if (Extras && grad_.bias) {
-          add_to_bias(row, walk.keys[span.first + k], as_written && p_.hidden_adds_bias ? grad : on ? grad : Vec{});
-        }
-        if (Extras && p_.softcap) grad *= load(slopes_ + i);
-        store(weights.row(k) + lane, weight * kept);
-        store(grad_scores.row(k) + lane, cuts_hidden ? (on ? grad : Vec{}) : grad);
+    const int first_row = panel * kPanel;
+    each_chunk(span.count, [&]<int N>(int first) __attribute__((always_inline)) {
+      Vec chunk[N];
+      ATTNPASS_UNROLL
+      for (int n = 0; n < N; ++n) {
+        const int row = first_row + n % kPanelVecs * kLanes;
+        chunk[n] = load(scores + first * kPanel + n * kLanes) - load(row_max_ + row) - load(row_log_sum_ + row);
       }
-    }
+      exp_nonpositive(chunk);
+      ATTNPASS_UNROLL
+      for (int n = 0; n < N; ++n) {
+        const int k = first + n / kPanelVecs, v = n % kPanelVecs, lane = v * kLanes, i = k * kPanel + lane;
+        const int32_t key = walk.keys[span.first + k];
+        const Vec kept = Extras && p_.dropout ? dropout_factor(dropout, key, panel, v) : splat(1.f);
+        Vec grad = chunk[n] * (load(grad_weights + i) * kept - load(row_dot_ + first_row + lane));
+        auto if_shown = [&](Vec x) { return shown(walk.words[span.first + k], panel, v) ? x : Vec{}; };
+        if (Extras && grad_.bias) add_to_bias(first_row + lane, key, as_written && p_.hidden_adds_bias ? grad : if_shown(grad));
+        if (Extras && p_.softcap) grad *= load(slopes_ + i);
+        store(weights.row(k) + lane, chunk[n] * kept);
+        store(grad_scores.row(k) + lane, cuts_hidden ? if_shown(grad) : grad);
+      }
+    });
   }
 
   void add_to_bias(int row, int32_t key, Vec grad) const {

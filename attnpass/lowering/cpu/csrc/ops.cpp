@@ -113,8 +113,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> attend_backward(
   const int64_t wanted = wants_bias || !owners ? 1 : ceil_div(thread_count(), owners);
   const int64_t shares = std::max<int64_t>(1, std::min({wanted, group * blocks, int64_t{16}}));
   const Tensor grad_query = empty_heads(p, p.key_size, query, flags), row_dot = empty_rows(p);
-  const Tensor grad_key = at::zeros({shares * p.batches, p.kv_heads, p.keys, p.key_size}, at::kFloat);
-  const Tensor grad_value = at::zeros({shares * p.batches, p.kv_heads, p.keys, p.value_size}, at::kFloat);
+  const Tensor grad_key = at::empty({shares * p.batches, p.kv_heads, p.keys, p.key_size}, at::kFloat);
+  const Tensor grad_value = at::empty({shares * p.batches, p.kv_heads, p.keys, p.value_size}, at::kFloat);
   const Tensor grad_bias =
       wants_bias ? at::zeros({p.batches, p.heads, bias->size(2), bias->size(3)}, at::kFloat) : at::empty({0}, at::kFloat);
   Gradients grad;
@@ -128,6 +128,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> attend_backward(
   run_tasks(owners * shares, cost_of(p), [&] {
     return [&, backward = Backward(p, grad)](int64_t task) mutable {
       const int64_t share = task % shares, b = task / shares / p.kv_heads, kv_head = task / shares % p.kv_heads;
+      backward.clear(share * p.batches + b, kv_head);
       for (int64_t item = share; item < group * blocks; item += shares) {
         backward.run(b, kv_head * group + item / blocks, item % blocks, share * p.batches + b);
       }

@@ -52,19 +52,33 @@ class SingleRow {
     return numbers;
   }
 
+  // Calls `body` with a function from a key to `count` adjacent elements of its row, in their own type if possible.
+  template <class Body>
+  ATTNPASS_INLINE void with_rows(const Strided& rows, int64_t corner, int64_t count, Body body) {
+    const int64_t stride = rows.row_stride;
+    if (rows.column_stride != 1) return body([&](int64_t key) { return rows.row(corner + key * stride, count, spare_); });
+    with_element_type(rows.dtype, [&](auto element) {
+      const auto* first = static_cast<const decltype(element)*>(rows.data) + corner;
+      body([=](int64_t key) { return first + key * stride; });
+    });
+  }
+
   // Fills weights_ with the step's scores, padded with -inf, and returns the largest.
   float score(const KeyWalk& walk, Mode mode, int64_t b, int64_t h, int64_t row) {
-    const int64_t head = p_.key.offset(b, p_.kv_head(h), 0), size = p_.key_size;
+    const int64_t size = p_.key_size;
     const float* const query = query_;
-    for (int k = 0; k < walk.count; ++k) {
-      const float* key = p_.key.row(head + walk.keys[k] * p_.key.row_stride, size, spare_);
-      Vec sums{};
-      int64_t d = 0;
-      for (; d + kLanes <= size; d += kLanes) sums += load(query + d) * load(key + d);
-      float product = sum_lanes(sums);
-      for (; d < size; ++d) product += query[d] * key[d];
-      weights_[k] = product;
-    }
+    with_rows(p_.key, p_.key.offset(b, p_.kv_head(h), 0), size, [&](auto key_at) {
+      for (int k = 0; k < walk.count; ++k) {
+        const auto* key = key_at(walk.keys[k]);
+        Vec sums{};
+        int64_t d = 0;
+        _Pragma("GCC unroll 4")
+        for (; d + kLanes <= size; d += kLanes) sums += load(query + d) * widen(key + d);
+        float product = sum_lanes(sums);
+        for (; d < size; ++d) product += query[d] * float(key[d]);
+        weights_[k] = product;
+      }
+    });
     Vec best = splat(-kInf);
     for (int first = 0; first < walk.count; first += kLanes) {
       const int lanes = std::min(kLanes, walk.count - first);
@@ -87,31 +101,30 @@ class SingleRow {
   }
 
   void weigh_values(const KeyWalk& walk, int64_t head) {
-    constexpr int kVecs = 4;
     int64_t d = 0;
-    for (; d + kVecs * kLanes <= p_.value_size; d += kVecs * kLanes) weigh_columns<kVecs>(walk, head, d);
+    for (; d + 8 * kLanes <= p_.value_size; d += 8 * kLanes) weigh_columns<8>(walk, head, d);
+    for (; d + 4 * kLanes <= p_.value_size; d += 4 * kLanes) weigh_columns<4>(walk, head, d);
     for (; d + kLanes <= p_.value_size; d += kLanes) weigh_columns<1>(walk, head, d);
-    const int64_t left = p_.value_size - d;
+    const int64_t left = p_.value_size - d, corner = head + d * p_.value.column_stride;
     std::fill_n(step_total_ + d, left, 0.f);
     for (int k = 0; left && k < walk.count; ++k) {
-      const float* value = value_columns(walk, k, head, d, left);
+      const float* value = p_.value.row(corner + walk.keys[k] * p_.value.row_stride, left, spare_);
       for (int64_t i = 0; i < left; ++i) step_total_[d + i] += weights_[k] * value[i];
     }
   }
 
   template <int Vecs>
   void weigh_columns(const KeyWalk& walk, int64_t head, int64_t first) {
-    Vec sums[Vecs] = {};
-    for (int k = 0; k < walk.count; ++k) {
-      const float* value = value_columns(walk, k, head, first, Vecs * kLanes);
+    with_rows(p_.value, head + first * p_.value.column_stride, Vecs * kLanes, [&](auto value_at) {
+      Vec sums[Vecs] = {};
+      for (int k = 0; k < walk.count; ++k) {
+        const auto* value = value_at(walk.keys[k]);
+        ATTNPASS_UNROLL
+        for (int v = 0; v < Vecs; ++v) sums[v] += weights_[k] * widen(value + v * kLanes);
+      }
       ATTNPASS_UNROLL
-      for (int v = 0; v < Vecs; ++v) sums[v] += weights_[k] * load(value + v * kLanes);
-    }
-    for (int v = 0; v < Vecs; ++v) store(step_total_ + first + v * kLanes, sums[v]);
-  }
-
-  ATTNPASS_INLINE const float* value_columns(const KeyWalk& walk, int k, int64_t head, int64_t first, int64_t count) {
-    return p_.value.row(head + walk.keys[k] * p_.value.row_stride + first * p_.value.column_stride, count, spare_);
+      for (int v = 0; v < Vecs; ++v) store(step_total_ + first + v * kLanes, sums[v]);
+    });
   }
 
   const Problem& p_;

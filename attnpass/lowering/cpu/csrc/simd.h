@@ -5,6 +5,12 @@
 #include <cstring>
 #include <limits>
 
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
 #ifndef ATTNPASS_LANES
 #if defined(__AVX512F__)
 #define ATTNPASS_LANES 16
@@ -30,14 +36,14 @@ typedef uint32_t UintVec __attribute__((vector_size(4 * kLanes)));
 typedef float Quad __attribute__((vector_size(16)));
 
 template <class V = Vec>
-ATTNPASS_INLINE V load(const float* from) {
+ATTNPASS_INLINE V load(const void* from) {
   V x;
   std::memcpy(&x, from, sizeof x);
   return x;
 }
 
 template <class V>
-ATTNPASS_INLINE void store(float* to, V x) {
+ATTNPASS_INLINE void store(void* to, V x) {
   std::memcpy(to, &x, sizeof x);
 }
 

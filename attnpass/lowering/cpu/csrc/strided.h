@@ -1,14 +1,11 @@
 // Reading and writing tensors of any stride and float type as rows of float32.
 #pragma once
 
-#include <c10/util/BFloat16.h>
-#include <c10/util/Half.h>
-
 #include <algorithm>
 #include <memory>
 #include <new>
 
-#include "simd.h"
+#include "convert.h"
 
 namespace attnpass {
 
@@ -19,11 +16,7 @@ ATTNPASS_INLINE void with_element_type(Dtype dtype, Body body) {
   switch (dtype) {
     case Dtype::kFloat32: return body(float{});
     case Dtype::kBFloat16: return body(c10::BFloat16{});
-#if defined(__FLT16_MAX__) && defined(__F16C__)
-    case Dtype::kFloat16: return body(_Float16{});  // converts in hardware
-#else
     case Dtype::kFloat16: return body(c10::Half{});
-#endif
   }
 }
 
@@ -52,15 +45,7 @@ struct Strided {
     with_element_type(dtype, [&](auto element) {
       const auto* __restrict from = static_cast<const decltype(element)*>(data) + offset;
       int64_t i = 0;
-      if (column_stride == 1) {
-        for (; i + kLanes <= count; i += kLanes) {
-          if constexpr (sizeof element == sizeof(float)) {
-            store(to + i, load(from + i));
-          } else {
-            for (int lane = 0; lane < kLanes; ++lane) to[i + lane] = static_cast<float>(from[i + lane]);
-          }
-        }
-      }
+      for (; column_stride == 1 && i + kLanes <= count; i += kLanes) store(to + i, widen(from + i));
       for (; i < count; ++i) to[i] = static_cast<float>(from[i * column_stride]);
     });
   }
@@ -77,7 +62,9 @@ struct Strided {
     with_element_type(dtype, [&](auto element) {
       using Element = decltype(element);
       Element* __restrict to = static_cast<Element*>(data) + offset;
-      for (int64_t i = 0; i < count; ++i) to[i] = static_cast<Element>(from[i] * factor);
+      int64_t i = 0;
+      for (; i + kLanes <= count; i += kLanes) narrow(to + i, load(from + i) * factor);
+      for (; i < count; ++i) to[i] = static_cast<Element>(from[i] * factor);
     });
   }
 };

@@ -1,0 +1,51 @@
+// A vector of float32 to and from memory of any float type. Compilers do not vectorise the scalar casts.
+#pragma once
+
+#include <c10/util/BFloat16.h>
+#include <c10/util/Half.h>
+
+#include "simd.h"
+
+namespace attnpass {
+
+typedef uint16_t ShortVec __attribute__((vector_size(2 * kLanes)));
+
+ATTNPASS_INLINE Vec widen(const float* from) { return load(from); }
+ATTNPASS_INLINE void narrow(float* to, Vec x) { store(to, x); }
+
+ATTNPASS_INLINE Vec widen(const c10::BFloat16* from) {
+  UintVec bits{};
+  // GCC makes one instruction of this loop, and four of __builtin_convertvector.
+  const ShortVec shorts = load<ShortVec>(from);
+  ATTNPASS_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) bits[lane] = shorts[lane];
+  return (Vec)(bits << 16);
+}
+
+// Rounds to nearest, and ties to even.
+ATTNPASS_INLINE void narrow(c10::BFloat16* to, Vec x) {
+  const UintVec bits = (UintVec)(x != x ? splat(kNaN) : x);
+  store(to, __builtin_convertvector((bits + 0x7fffu + (bits >> 16 & 1u)) >> 16, ShortVec));
+}
+
+#if defined(__AVX512F__) && ATTNPASS_LANES == 16
+ATTNPASS_INLINE Vec widen(const c10::Half* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+ATTNPASS_INLINE void narrow(c10::Half* to, Vec x) { store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+#elif defined(__F16C__) && ATTNPASS_LANES == 8
+ATTNPASS_INLINE Vec widen(const c10::Half* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+ATTNPASS_INLINE void narrow(c10::Half* to, Vec x) { store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+#elif defined(__aarch64__) && ATTNPASS_LANES == 4
+ATTNPASS_INLINE Vec widen(const c10::Half* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+ATTNPASS_INLINE void narrow(c10::Half* to, Vec x) { store(to, vcvt_f16_f32(x)); }
+#else
+ATTNPASS_INLINE Vec widen(const c10::Half* from) {
+  Vec x{};
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = from[lane];
+  return x;
+}
+ATTNPASS_INLINE void narrow(c10::Half* to, Vec x) {
+  for (int lane = 0; lane < kLanes; ++lane) to[lane] = float{x[lane]};
+}
+#endif
+
+}  // namespace attnpass
