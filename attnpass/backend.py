@@ -1,5 +1,6 @@
 """The torch.compile backend."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,14 +12,15 @@ from attnpass.handoff import next_compiler
 from attnpass.lowering import target_named
 from attnpass.pipeline import Pipeline
 from attnpass.report.dumps import Dump
+from attnpass.report.probe import Probe
 from attnpass.report.sites import Report
 
 
 class Backend:
     """Adds its sites to `report`, if given.
 
-    With `previews` it serves `explain`: the graph runs uncompiled by default, and a site whose target is not its
-    device is reported on but not changed.
+    With `previews` it serves `explain`: the graph runs uncompiled by default, every call is measured, and a site
+    whose target is not its device is reported on but not changed.
     """
 
     __name__ = "attnpass"
@@ -40,22 +42,47 @@ class Backend:
         compat.recompile_unless(lambda: config.in_force() == in_force, "attnpass settings are unchanged")
         self._captures_device_graphs |= compat.captures_device_graphs(compiler)
 
-        dump = Dump(settings.dump_dir)
-        dump.graph("before", graph)
-        sites = Pipeline(graph, settings, self._previews).run()
-        dump.graph("after", graph)
-        dump.report(Report(sites))
+        dump = None if settings.dump_dir is None else Dump(settings.dump_dir, graph)
+        probe = Probe(draws=dump is not None) if dump or self._previews else None
+        report = Report(Pipeline(graph, settings, self._previews, probe).run(), graphs=1)
+        if dump is not None:
+            dump.rewritten(graph, report, settings, target, self._previews and target.name != device_of(graph))
 
-        compiled = compiler(graph, inputs)
-        # Only now: a compiler may make Dynamo start the frame again.
+        try:
+            compiled = compiler(graph, inputs)
+        except compat.RestartAnalysis:
+            # Dynamo will trace the frame again, and this graph will never run.
+            if dump is not None:
+                dump.discard()
+            raise
         if self._report is not None:
-            self._report.sites += sites
-        return compiled
+            self._report.sites += report.sites
+            self._report.graphs += 1
+        if probe is None or not report.sites:
+            return compiled
+        return _measuring(compiled, probe, dump, once=not self._previews)
 
     def reset(self) -> None:
         """Called by torch.compiler.reset()."""
         if self._captures_device_graphs:
             compat.reset_device_graphs()
+
+
+def _measuring(compiled: Callable[..., Any], probe: Probe, dump: Dump | None, once: bool) -> Callable[..., Any]:
+    """The probe goes first, because the call may overwrite its inputs."""
+    due, one_thread = True, threading.Lock()
+
+    def run(*inputs: Any) -> Any:
+        nonlocal due
+        if due and not compat.is_tracing(inputs):
+            with one_thread:
+                due = not once
+                probe.run(inputs)
+                if dump is not None:
+                    dump.update()
+        return compiled(*inputs)
+
+    return run
 
 
 backend = Backend()

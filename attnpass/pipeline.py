@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from torch.fx import GraphModule, Node
 
@@ -15,13 +15,15 @@ from attnpass.find.flex import is_flex
 from attnpass.graph.builder import Builder
 from attnpass.graph.index import GraphIndex
 from attnpass.graph.modes import Modes
-from attnpass.graph.nodes import Source
+from attnpass.graph.source import Source
 from attnpass.lowering import target_named
 from attnpass.lowering.kernel import Kernel
 from attnpass.lowering.splice import splice
 from attnpass.masks.describe import describe
 from attnpass.masks.lift import Lifter
 from attnpass.passes import PASSES
+from attnpass.report import facts
+from attnpass.report.probe import Lowered, Probe
 from attnpass.report.sites import SiteReport
 from attnpass.site import Refusal, Site
 
@@ -32,12 +34,18 @@ class _Failed(Exception):
     """A step of ours broke. The site stays as it was."""
 
 
+@dataclass
 class Pipeline:
-    """With `previews`, a site whose target is not its device is reported on but not changed."""
+    module: GraphModule
+    config: Config
+    previews: bool = False  # a site whose target is not its device is reported on but not changed
+    probe: Probe | None = None  # learns how to measure the sites
+    warns: bool = True
+    modes: Modes | None = None  # in which a subgraph is called
 
-    def __init__(self, module: GraphModule, config: Config, previews: bool, modes: Modes | None = None) -> None:
-        self.module, self.config, self.previews, self.modes = module, config, previews, modes
+    def __post_init__(self) -> None:
         self.useless: set[Node] = set()
+        self.lowered: list[Lowered] = []
 
     def run(self) -> list[SiteReport]:
         try:
@@ -55,8 +63,10 @@ class Pipeline:
             if is_flex(caller):
                 body.recompile()
             else:
-                inner = Pipeline(body, self.config, self.previews, modes).run()
+                inner = replace(self, module=body, modes=modes).run()
                 reports += [(index.position[caller], report) for report in inner]
+        if self.probe is not None:
+            self.probe.add(index, self.lowered)
         if self.useless:
             index.erase_unused(self.useless | lifter.understood)
         self.module.recompile()
@@ -72,7 +82,7 @@ class Pipeline:
             if self.config.strict:
                 raise
             problem = f"{step} failed ({type(error).__name__}: {error})."
-            if (step, type(error)) not in _warned_of:
+            if self.warns and (step, type(error)) not in _warned_of:
                 _warned_of.add((step, type(error)))
                 warnings.warn(f"attnpass left attention as it was, because {problem}", AttnpassWarning, stacklevel=1)
             raise _Failed(problem) from error
@@ -124,16 +134,19 @@ class Pipeline:
             report.declined.append(site.reason)
         else:
             try:
-                self._try_kernels(site, builder, report)
+                with self._guarding("describing a mask"):
+                    report.mask = "custom mod" if site.unexpressed else describe(site.whole_mask, *site.axes[2:])
+                    report.proven, report.warnings = facts.proven(site), facts.warnings(site)
+                kernel = self._try_kernels(site, builder, report)
+                report.checked = facts.checked(site, kernel)
+                self.lowered.append(Lowered(site, kernel, report))
             except _Failed as reason:
                 report.declined.append(str(reason))
         if report.kernel is None and self.config.strict:
             raise NoKernelError(f"No kernel takes the attention at {report.source}. {' '.join(report.declined)}")
         return report
 
-    def _try_kernels(self, site: Site, builder: Builder, report: SiteReport) -> None:
-        with self._guarding("describing a mask"):
-            report.mask = "custom mod" if site.unexpressed else describe(site.whole_mask, *site.axes[2:])
+    def _try_kernels(self, site: Site, builder: Builder, report: SiteReport) -> Kernel | None:
         device = site.result.device.type
         target = target_named(site.target)
         kernels = {kernel.name: kernel for kernel in target.kernels}
@@ -151,7 +164,8 @@ class Pipeline:
                 report.declined.append(f"{name}: {reason}")
             else:
                 report.kernel, report.rewrites = name, rewrites
-                return
+                return kernels[name]
+        return None
 
     def _apply(self, site: Site, kernel: Kernel, builder: Builder) -> None:
         if splice(site, kernel, builder):

@@ -1,6 +1,7 @@
 """The only importer of private torch modules, so that a torch upgrade is repaired in one place."""
 
 import contextlib
+import contextvars
 import functools
 import inspect
 import operator
@@ -13,14 +14,15 @@ import torch
 import torch._dynamo
 import torch._inductor.config
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
-from torch._guards import TracingContext
+from torch._guards import TracingContext, active_fake_mode
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._sympy import functions as size_functions
 
@@ -31,6 +33,7 @@ __all__ = [
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
+    "RestartAnalysis",
     "TorchDispatchMode",
     "tree_leaves",
     "tree_map",
@@ -80,6 +83,12 @@ def size_hint(size: sympy.Expr, fake_mode: FakeTensorMode) -> int:
     return int(size.xreplace(shapes.backed_var_to_val) if size.free_symbols else size)
 
 
+def size_now(size: sympy.Expr, fake_mode: FakeTensorMode) -> sympy.Expr:
+    """The size without the symbols that guards have since tied to a number or to other symbols."""
+    shapes: Any = fake_mode.shape_env
+    return shapes.replace(size)
+
+
 def depends_on_data(tensor: torch.Tensor) -> bool:
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
@@ -101,6 +110,16 @@ def storage_key(tensor: torch.Tensor) -> int:
     """Equal for tensors that share memory."""
     tensor = untransformed(tensor)
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def tensor_state(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for views of the same live memory, with no write between them that torch counts."""
+    version = None if tensor.is_inference() else tensor._version
+    return storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, version
+
+
+def code_generator(graph: torch.fx.Graph) -> Any:
+    return graph._codegen
 
 
 def mutates(op: OpOverload | OpOverloadPacket) -> bool:
@@ -169,13 +188,45 @@ def autograd_inside_op() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide ops from dispatch modes, such as a selective checkpoint's, and close any vmap that is left open."""
+    depth = torch._C._functorch.get_dynamic_layer_stack_depth()
+    try:
+        with _disable_current_modes(), torch.device("cpu"):
+            yield
+    finally:
+        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+
+
+def is_tracing(values: Sequence[Any]) -> bool:
+    """Whether a compiled graph is being called only for its shapes, as DDP does with each of its pieces."""
+    return active_fake_mode() is not None or any(isinstance(value, FakeTensor) for value in values)
+
+
+_adds_guards = contextvars.ContextVar("attnpass_adds_guards", default=True)
+
+
+@contextlib.contextmanager
+def without_guards() -> Iterator[None]:
+    """For work on a copy of the graph, which must not decide when the real one is recompiled."""
+    context = TracingContext.try_get()
+    shapes = context.fake_mode.shape_env if context is not None and context.fake_mode is not None else None
+    token = _adds_guards.set(False)
+    try:
+        with contextlib.nullcontext() if shapes is None else shapes.suppress_guards():
+            yield
+    finally:
+        _adds_guards.reset(token)
+
+
 def recompile_unless(still_valid: Callable[[], bool], description: str) -> None:
     """Add a guard to the frame that Dynamo is compiling."""
 
     def add(builder: Any, guard: Any) -> None:
         builder.guard_manager.root.add_lambda_guard(lambda _frame: still_valid(), [description], guard.user_stack)
 
-    if TracingContext.try_get() is not None:
+    if TracingContext.try_get() is not None and _adds_guards.get():
         install_guard(GlobalStateSource().make_guard(add))
 
 

@@ -1,8 +1,6 @@
 """What a single node of a Dynamo graph is and does."""
 
 import operator
-import os
-import re
 from typing import Any
 
 import sympy
@@ -17,7 +15,6 @@ _WRITING_OPERATORS = {
 } | {"imatmul", "setitem"}
 _TORCH_MODULES = {"torch", "torch.functional", "torch.nn.functional", "torch._tensor", "_operator"}
 _TORCH_MODULES |= {"torch._C._nn", "torch._C._special", "torch._C._linalg"}
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _METADATA_QUERIES = {"size", "sym_size", "dim", "numel", "sym_numel", "stride", "sym_stride", "is_contiguous"}
 
 
@@ -136,30 +133,3 @@ def _passes_inplace(node: Node) -> bool:
 
 def _nodes_in(nested: Any) -> list[Node]:
     return [leaf for leaf in compat.tree_leaves(nested) if isinstance(leaf, Node)]
-
-
-class Source(str):
-    """Where a node stands in the user's code: `module.path (file:line)`."""
-
-    module: str
-    file: str
-    line: int
-
-    @classmethod
-    def of(cls, node: Node) -> "Source":
-        frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-        frames = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
-        file, line = frames[-1] if frames else ("<unknown>", "0")
-        stack = list((node.meta.get("nn_module_stack") or {}).values())
-        module = _module_path(stack[-1][0]) if stack else ""
-        source = cls(f"{module} ({file}:{line})" if module else f"{file}:{line}")
-        source.module, source.file, source.line = module, file, int(line)
-        return source
-
-
-def _module_path(traced: str) -> str:
-    """`L['self']._modules['layers'][0].attn` becomes `layers.0.attn`."""
-    parts = re.findall(r"[^.\[\]'(), ]+", traced)
-    parts = [part for part in parts if part not in ("getattr", "_modules", "__dict__", "__wrapped__")]
-    parts = parts[1:] if parts[:1] in (["L"], ["G"]) else parts
-    return ".".join(parts[1:] if parts[:1] in (["self"], ["fn"]) else parts)

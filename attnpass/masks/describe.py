@@ -1,9 +1,15 @@
 """A mask in words."""
 
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import sympy
+from sympy import And, Not, Or
 from sympy.logic.boolalg import Boolean
 
 from attnpass.masks import algebra
+from attnpass.masks.notation import written
 from attnpass.masks.program import by_distance
 from attnpass.masks.scores import Mask
 from attnpass.masks.terms import (
@@ -14,14 +20,24 @@ from attnpass.masks.terms import (
     Floor,
     Holds,
     IsZero,
+    Leaf,
     Load,
+    Max,
     Mod,
     NonNegative,
     Term,
     axes_in,
+    leaves_in,
 )
 
-_LONGEST_FORMULA = 60
+_LONGEST_FORMULA, _LONGEST_UNION = 40, 64
+_MOST_KINDS = 3
+_LAST = ("key padding", "query padding", "listed blocks")  # a mask's structure is told first
+
+
+class Part(NamedTuple):
+    words: str
+    reads: frozenset[Leaf]  # empty if the sizes alone decide it
 
 
 def band(keep: Boolean, query: Axis, key: Axis) -> tuple[sympy.Expr | None, sympy.Expr | None, list[Boolean]]:
@@ -40,44 +56,178 @@ def band(keep: Boolean, query: Axis, key: Axis) -> tuple[sympy.Expr | None, symp
 
 
 def describe(mask: Mask, query: Axis, key: Axis) -> str:
-    behind, ahead, others = band(mask.keep, query, key)
-    words = _band_words(behind, ahead, key.size - query.size) + sorted(_test_words(x, query, key) for x in others)
+    return ", ".join(part.words for part in parts_of(mask, query, key)) or "full"
+
+
+def parts_of(mask: Mask, query: Axis, key: Axis) -> list[Part]:
+    """The conditions that a visible key meets, and then the bias."""
+    reads: dict[str, frozenset[Leaf]] = {}
+    for words, leaves in _Reader(query, key).all_of(mask.keep, within_causal=False):
+        reads[words] = reads.get(words, frozenset()) | leaves
+    parts = [Part(f"({x})" if " or " in x and len(reads) > 1 else x, leaves) for x, leaves in reads.items()]
     if mask.bias is not None and not (isinstance(mask.bias, Const) and mask.bias.value == 0):
-        words.append(_bias_words(mask.bias, query, key))
-    return ", ".join(dict.fromkeys(words)) or "full"
+        parts.append(_part(_bias_words(mask.bias, query, key), mask.bias))
+    return parts
 
 
-def _band_words(behind: sympy.Expr | None, ahead: sympy.Expr | None, cached: sympy.Expr) -> list[str]:
-    if ahead is None:
-        return [] if behind is None else [f"keys from {_short(behind)} back"]
-    if behind == ahead and behind != 0:
-        return [f"window ±{_short(ahead)}"]
-    offset = "" if ahead == 0 else " (bottom-right)" if ahead == cached else f" (offset {_short(ahead)})"
-    return [f"causal{offset}"] + ([] if behind is None else [f"window {_short(algebra.expanded(behind + ahead + 1))}"])
+def _part(words: str, *terms: Term | None) -> Part:
+    return Part(words, frozenset(leaf for term in terms if term is not None for leaf in leaves_in(term)))
 
 
-def _test_words(test: Boolean, query: Axis, key: Axis) -> str:
-    axes = axes_in(test)
-    if test is FALSE:
-        return "nothing visible"
-    if test.has(BlockTable):
-        return "listed blocks"
-    if query not in axes:
-        return "key padding" if key in axes else "whole rows"
-    if key not in axes:
-        return "query padding"
-    if isinstance(test, Holds) and isinstance(test.subject, Load):
-        return "dense mask"
-    parts = algebra.summands(test.subject) if isinstance(test, IsZero | NonNegative) else ()
-    if len(parts) == 2 and (parts[0] + parts[1]).xreplace({query: key}) == 0:
-        if isinstance(test, NonNegative):
-            return "ordered by " + ("chunk" if test.has(Floor) else "position")
-        core = parts[0].as_coeff_Mul()[1]
-        if isinstance(core, Floor | Mod) and isinstance(core.args[0], Axis):
-            return f"{'chunks of' if isinstance(core, Floor) else 'dilation'} {core.args[1]}"
-        return "packed documents"
-    tables = [x for x in test.atoms(Load) if {query, key} <= axes_in(x)]
-    return "dense mask" if tables else _short(test)
+class _Reader:
+    def __init__(self, query: Axis, key: Axis) -> None:
+        self.query, self.key = query, key
+
+    def all_of(self, keep: Boolean, within_causal: bool) -> list[Part]:
+        behind, ahead, others = band(keep, self.query, self.key)
+        within_causal = within_causal or ahead == 0
+        parts = list(self._take_neighbourhood(others)) + list(self._take_ranges(others))
+        parts += [_part(self._test(test, within_causal), test) for test in others]
+        parts.sort(key=lambda part: (_LAST.index(part.words) if part.words in _LAST else -1, part.words))
+        return list(self._band(behind, ahead, within_causal)) + parts
+
+    def _is_mixed(self, term: Term) -> bool:
+        return {self.query, self.key} <= axes_in(term)
+
+    def _band(self, behind: sympy.Expr | None, ahead: sympy.Expr | None, within_causal: bool) -> Iterator[Part]:
+        cached = self.key.size - self.query.size
+        if ahead is None:
+            if behind is not None:
+                window = f"window {_number(behind + 1)}" if within_causal else f"at most {_number(behind)} keys back"
+                yield _part("anti-causal" if behind == 0 and not within_causal else window, behind)
+        elif behind == ahead:
+            yield _part("diagonal" if ahead == 0 else f"window ±{_number(ahead)}", ahead)
+        elif behind is not None and behind.is_positive and ahead.is_positive and ahead != cached:
+            yield _part(f"window -{_number(behind)} to +{_number(ahead)}", behind, ahead)
+        else:
+            offset = "" if ahead == 0 else " (bottom-right)" if ahead == cached else f" (offset {_number(ahead)})"
+            yield _part(f"causal{offset}", ahead)
+            if behind is not None:
+                width = algebra.expanded(behind + ahead + 1)
+                yield _part(f"window {_number(width)}", width)
+
+    def _take_neighbourhood(self, tests: list[Boolean]) -> Iterator[Part]:
+        """Each pair of tests that holds a coordinate of the key between two limits is one dimension."""
+        limits = [test for test in tests if isinstance(test, NonNegative) and self._is_mixed(test)]
+        pairs = [(a, b) for a, b in itertools.combinations(limits, 2) if (a.subject + b.subject).is_Integer]
+        paired = [test for pair in pairs for test in pair]
+        if pairs:
+            tests[:] = [test for test in tests if test not in paired]
+            pairs.sort(key=lambda pair: pair[0].has(Mod))
+            yield _part("neighbourhood " + "x".join(str(a.subject + b.subject + 1) for a, b in pairs), *paired)
+
+    def _take_ranges(self, tests: list[Boolean]) -> Iterator[Part]:
+        """Tests that compare the position on one axis with a limit that the other axis looks up."""
+        for axis, other, names in ((self.key, self.query, ("key", "query")), (self.query, self.key, ("query", "key"))):
+            limits = {
+                test: (sign, limit)
+                for test, sign in itertools.product(tests, (1, -1))
+                if isinstance(test, NonNegative) and self._is_mixed(test)
+                if axis not in axes_in(limit := algebra.expanded(test.subject - sign * axis))
+                if any(other in axes_in(load) for load in limit.atoms(Load))
+            }
+            if not limits:
+                continue
+            tests[:] = [test for test in tests if test not in limits]
+            words = "{} range per {}".format(*names)
+            if len(limits) == 1 and axis == self.key:
+                ((sign, limit),) = limits.values()
+                is_nested = any(index.has(Load) for load in limit.atoms(Load) for index in load.indices)
+                words = "causal by position" if sign < 0 else "from the document's start" if is_nested else words
+            yield _part(words, *limits)
+
+    def _test(self, test: Boolean, within_causal: bool) -> str:
+        axes = axes_in(test)
+        if test is FALSE:
+            return "nothing visible"
+        if test.has(BlockTable):
+            return "listed blocks"
+        if self.query not in axes:
+            return "key padding" if self.key in axes else "whole rows"
+        if self.key not in axes:
+            return "query padding"
+        if isinstance(test, Or):
+            return self._any_of(test, within_causal)
+        if any(map(self._is_mixed, test.atoms(Load))):
+            return "block table" if all(x.has(Floor) for x in test.atoms(Load)) else "dense mask"
+        if isinstance(test, Not) and test.args[0] == algebra.equal(self.query, self.key):
+            return "no diagonal"
+        named = self._equation(test) if isinstance(test, IsZero) else self._ordering(test)
+        return named or _formula(test, "custom pattern")
+
+    def _compared(self, difference: sympy.Expr) -> sympy.Expr | None:
+        """f(query), if the difference is f(query) - f(key)."""
+        own = sympy.Add(*(part for part in algebra.summands(difference) if self.key not in axes_in(part)))
+        return own if algebra.expanded(own - own.xreplace({self.query: self.key}) - difference) == 0 else None
+
+    def _equation(self, test: IsZero) -> str | None:
+        subject = test.subject
+        if isinstance(subject, Mod) and isinstance(gap := subject.args[0], Max) and self._compared(gap.args[0]):
+            return f"dilation {_number(subject.args[1])}"
+        if (compared := self._compared(subject)) is None:
+            is_lookup = all(part.has(Load) and not self._is_mixed(part) for part in algebra.summands(subject))
+            return "matching ids" if is_lookup else None
+        core = compared.as_coeff_Mul()[1]
+        if core.has(Load):
+            return "packed documents"
+        if isinstance(core, Floor | Mod):
+            return f"{'chunks of' if isinstance(core, Floor) else 'dilation'} {_number(core.args[1])}"
+        return "diagonal" if core == self.query else None
+
+    def _ordering(self, test: Boolean) -> str | None:
+        if not isinstance(test, NonNegative):
+            return None
+        difference, strict = test.difference()
+        if (compared := self._compared(difference)) is None:
+            return None
+        if isinstance(compared, Floor):
+            return f"{'earlier' if strict else 'causal by'} chunks of {_number(compared.args[1])}"
+        if isinstance(compared, Mod) and not strict:
+            return f"causal within {_number(compared.args[1])}"
+        if not compared.has(Load):
+            return None
+        if self.query in algebra.summands(compared) and not strict:
+            return "causal within documents"
+        return "causal by position" if isinstance(compared, Load) and not strict else "ordered by position"
+
+    def _any_of(self, test: Or, within_causal: bool) -> str:
+        options = list(test.args)
+        single = [x for x in options if not self._is_mixed(x)]
+        twins = {x: twin for x in single if (twin := x.xreplace({self.key: self.query})) != x and twin in single}
+        extras = [self._tokens(x, "global token", "global tokens") for x in twins]
+        extras += [self._chosen(x) for x in single if x not in twins and x not in twins.values()]
+        regions = [[part.words for part in self.all_of(x, within_causal)] for x in options if x not in single]
+        if regions == [["causal"]] and len(extras) == 1 and _leading(single[0], self.key) is not None and not twins:
+            return f"prefix-LM ({extras[0]})"
+        regions.sort(key=len)
+        texts = [words[0] if len(words) == 1 else f"({' and '.join(words)})" for words in regions]
+        if len(text := " or ".join([*texts, *extras])) <= _LONGEST_UNION:
+            return text
+        kinds = self._kinds(test)
+        summary = f"union of {len(options)} regions"
+        return f"{summary} ({'; '.join(kinds)})" if 0 < len(kinds) <= _MOST_KINDS else summary
+
+    def _kinds(self, test: Or) -> list[str]:
+        """What the regions of a long union do to pairs of tokens, without where each lies."""
+        regions = (And(*filter(self._is_mixed, algebra.conjuncts(option))) for option in test.args)
+        return sorted({part.words for region in regions for part in self.all_of(region, False)})
+
+    def _chosen(self, test: Boolean) -> str:
+        if self.key in axes_in(test):
+            return self._tokens(test, "first key", "keys")
+        return self._tokens(test, "first query", "queries") if self.query in axes_in(test) else "whole rows"
+
+    def _tokens(self, test: Boolean, one: str, several: str) -> str:
+        count = _leading(test, self.key if self.key in axes_in(test) else self.query)
+        if count is None:
+            return several if several.startswith("global") else f"chosen {several}"
+        return one if count == 1 else f"{'' if several.startswith('global') else 'first '}{_number(count)} {several}"
+
+
+def _leading(test: Boolean, axis: Axis) -> sympy.Expr | None:
+    """n, if the test is `axis < n`."""
+    count = algebra.expanded(test.subject + axis + 1) if isinstance(test, NonNegative) else axis
+    return None if axis in axes_in(count) else count
 
 
 def _bias_words(bias: Term, query: Axis, key: Axis) -> str:
@@ -86,6 +236,10 @@ def _bias_words(bias: Term, query: Axis, key: Axis) -> str:
     return "relative bias" if by_distance(bias, query, key) else "dense bias"
 
 
-def _short(term: Term) -> str:
-    text = str(term)
-    return text if len(text) <= _LONGEST_FORMULA else text[: _LONGEST_FORMULA - 1] + "…"
+def _number(term: sympy.Expr) -> str:
+    return _formula(algebra.expanded(term), "n")
+
+
+def _formula(term: Term, otherwise: str) -> str:
+    text = written(term.subject if isinstance(term, Holds) else term)
+    return text if len(text) <= _LONGEST_FORMULA else otherwise

@@ -1,20 +1,39 @@
 """The report: one record per attention site."""
 
-import re
-import textwrap
-from dataclasses import dataclass, field
-from pathlib import PurePath
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from tabulate import tabulate
+from attnpass.graph.source import Source
+from attnpass.report.pictures import Picture
 
-from attnpass.graph.nodes import Source
 
-_NOTHING_FOUND = """\
-No attention was found. Likely causes:
-- The attention runs outside the compiled graphs, behind a graph break (see TORCH_LOGS=graph_breaks).
-- It is a call into another library's kernel; select the model's "sdpa", "eager" or "native" implementation.
-- It has no softmax, as in linear attention."""
+@dataclass(frozen=True)
+class Tiles:
+    """The tiles of a site's scores, over all batch entries, heads and measured calls."""
+
+    size: tuple[int, int]  # queries and keys in one tile
+    hidden: int
+    partial: int
+    full: int
+    skipped: int | None  # None if nothing is known of the kernel's habits
+    at_most: bool = False  # the kernel decides for itself which of the hidden tiles it skips
+    estimated: bool = False  # the mask was too costly to evaluate in full, and was sampled
+    calls: int = 1
+
+    @property
+    def total(self) -> int:
+        return self.hidden + self.partial + self.full
+
+    def __add__(self, other: "Tiles") -> "Tiles":
+        return replace(
+            self,
+            hidden=self.hidden + other.hidden,
+            partial=self.partial + other.partial,
+            full=self.full + other.full,
+            skipped=None if self.skipped is None or other.skipped is None else self.skipped + other.skipped,
+            estimated=self.estimated or other.estimated,
+            calls=self.calls + other.calls,
+        )
 
 
 @dataclass
@@ -25,39 +44,50 @@ class SiteReport:
     rewrites: list[str] = field(default_factory=list)
     kernel: str | None = None
     declined: list[str] = field(default_factory=list)
+    proven: list[str] = field(default_factory=list)  # at compile time
+    checked: list[str] = field(default_factory=list)  # on each call
+    warnings: list[str] = field(default_factory=list)
+    tiles: Tiles | None = None
+    unmeasured: str = ""  # why a run gave no tiles
+    pictures: list[Picture] = field(default_factory=list, repr=False)
+
+    @property
+    def skipped(self) -> float | None:
+        """The share of tiles that the kernel skips on the measured inputs."""
+        return None if self.tiles is None or self.tiles.skipped is None else self.tiles.skipped / self.tiles.total
 
     def to_dict(self) -> dict[str, Any]:
-        return {**vars(self), "source": str(self.source), "rewrites": [*self.rewrites], "declined": [*self.declined]}
+        tiles = self.tiles and {**asdict(self.tiles), "size": [*self.tiles.size], "total": self.tiles.total}
+        return {
+            "source": str(self.source),
+            "via": self.source.via,
+            "spelling": self.spelling,
+            "mask": self.mask,
+            "rewrites": [*self.rewrites],
+            "kernel": self.kernel,
+            "declined": [*self.declined],
+            "proven": [*self.proven],
+            "checked": [*self.checked],
+            "warnings": [*self.warnings],
+            "skipped": self.skipped,
+            "tiles": tiles,
+            "unmeasured": self.unmeasured,
+        }
 
 
 @dataclass
 class Report:
     sites: list[SiteReport] = field(default_factory=list)
+    graphs: int = 0
 
     def to_dict(self) -> dict[str, Any]:
-        return {"sites": [site.to_dict() for site in self.sites]}
+        return {"graphs": self.graphs, "sites": [site.to_dict() for site in self.sites]}
+
+    def table(self, width: int | None = None) -> str:
+        """The report as text, by default as wide as the terminal."""
+        from attnpass.report.table import table  # which needs the records above
+
+        return table(self, width)
 
     def __str__(self) -> str:
-        if not self.sites:
-            return _NOTHING_FOUND
-        groups: dict[str, list[SiteReport]] = {}
-        for site in self.sites:
-            layer = _any_layer(site.source.module), site.source.file, site.source.line
-            groups.setdefault(repr({**site.to_dict(), "source": layer}), []).append(site)
-        rows, notes = [], []
-        for number, sites in enumerate(groups.values(), start=1):
-            site, source = sites[0], sites[0].source
-            module = source.module if len(sites) == 1 else _any_layer(source.module)
-            place = "\n".join(filter(None, [module, f"{PurePath(source.file).name}:{source.line}"]))
-            mask = textwrap.fill(site.mask, 24)
-            rows.append(
-                [number, len(sites), place, site.spelling, mask, "\n".join(site.rewrites), site.kernel or "none"]
-            )
-            notes += [textwrap.fill(f"{number}. {reason}", 100, subsequent_indent="   ") for reason in site.declined]
-        headers = ["#", "sites", "source", "spelling", "mask", "rewrites", "kernel"]
-        table = tabulate(rows, headers, disable_numparse=True)
-        return "\n".join([table, "", "Declined:", *notes]) if notes else table
-
-
-def _any_layer(module: str) -> str:
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", module)
+        return self.table()
