@@ -70,16 +70,17 @@ class Backend:
 
 def _measuring(compiled: Callable[..., Any], probe: Probe, dump: Dump | None, once: bool) -> Callable[..., Any]:
     """The probe goes first, because the call may overwrite its inputs."""
-    due, one_thread = True, threading.Lock()
+    due, one_thread = [(probe, dump)], threading.Lock()
 
     def run(*inputs: Any) -> Any:
-        nonlocal due
         if due and not compat.is_tracing(inputs):
             with one_thread:
-                due = not once
-                probe.run(inputs)
-                if dump is not None:
-                    dump.update()
+                for measurer, files in due:
+                    measurer.run(inputs)
+                    if files is not None:
+                        files.update()
+                if once:
+                    due.clear()  # which also frees the graph and its copies
         return compiled(*inputs)
 
     return run

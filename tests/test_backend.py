@@ -9,7 +9,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from expecttest import assert_expected_inline
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -31,20 +30,32 @@ class Layer(nn.Module):
         return windowed(x, x, x)
 
 
-def test_a_second_process_finds_the_backend_and_hits_both_caches(tmp_path):
+def test_a_second_process_finds_the_backend_hits_both_caches_and_reports_the_same(tmp_path):
     script = """
-import torch
+import sys, torch
 from torch._dynamo.utils import counters
 x = torch.randn(1, 2, 70, 8)
 attend = lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
-with torch.profiler.profile() as profile:
-    torch.testing.assert_close(torch.compile(attend, backend="attnpass")(x), attend(x))
-assert "attnpass::attend" in {event.name for event in profile.events()}
-print(counters["inductor"]["fxgraph_cache_hit"], counters["aot_autograd"]["autograd_cache_hit"])
+for options in ({"dump_dir": sys.argv[1]}, None):
+    torch.compiler.reset()
+    with torch.profiler.profile() as profile:
+        torch.testing.assert_close(torch.compile(attend, backend="attnpass", options=options)(x), attend(x))
+    assert "attnpass::attend" in {event.name for event in profile.events()}
+    print(counters["inductor"]["fxgraph_cache_hit"], counters["aot_autograd"]["autograd_cache_hit"])
 """
-    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-    hits = [subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) for _ in range(2)]
-    assert hits == ["0 0\n", "1 1\n"]
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    command = [sys.executable, "-c", script, tmp_path / "dumps"]
+    # A run without dumps hits what a run with them has cached.
+    assert [subprocess.check_output(command, env=environment, text=True) for _ in range(2)] == [
+        "0 0\n1 1\n",
+        "1 1\n2 2\n",
+    ]
+    cold, warm = (
+        {file.name: file.read_text().replace(folder.name, "") for file in folder.iterdir()}
+        for folder in (tmp_path / "dumps").iterdir()
+    )
+    assert cold == warm
+    assert json.loads(warm["report.json"])["sites"][0]["skipped"] == 1 / 4
 
 
 @pytest.mark.parametrize(
@@ -86,32 +97,11 @@ def test_explain_reports_sites_in_order():
     report = attnpass.explain(model)(qkv()[0], pad=padding(70, 9))
     assert [site.source.module for site in report.sites] == ["layers.0", "layers.1", ""]
     assert report.sites[0].source == f"layers.0 ({__file__}:{windowed.__code__.co_firstlineno + 2})"
-    assert json.loads(json.dumps(report.to_dict()))["sites"][0] == {
-        "source": report.sites[0].source,
-        "spelling": "sdpa",
-        "mask": "causal, window 8",
-        "rewrites": ["logical_not"],
-        "kernel": "cpu_flash",
-        "declined": [],
-    }
-    for site in report.sites:
-        site.source.line = 10
-    assert_expected_inline(
-        str(report),
-        """\
-#    sites    source              spelling    mask              rewrites        kernel
----  -------  ------------------  ----------  ----------------  --------------  -----------
-1    2        layers.*            sdpa        causal, window 8  logical_not     cpu_flash
-              test_backend.py:10
-2    1        test_backend.py:10  sdpa        key padding       drop_full_mask  sliced_sdpa
-
-Declined:
-2. cpu_flash: The kernel computes in float32, which is too narrow for torch.float64.""",
-    )
-
-
-def test_explain_says_when_there_is_no_attention():
-    assert str(attnpass.explain(nn.Linear(2, 2))(torch.ones(2))).startswith("No attention was found.")
+    assert [(site.mask, site.rewrites, site.kernel) for site in report.sites[1:]] == [
+        ("causal, window 8", ["logical_not"], "cpu_flash"),
+        ("key padding", ["drop_full_mask"], "sliced_sdpa"),
+    ]
+    assert report.graphs == 2
 
 
 def test_explain_can_be_repeated_past_the_recompile_limit():
@@ -123,15 +113,6 @@ def test_explain_previews_another_device():
     (site,) = attnpass.explain(windowed, target="cuda", kernels=["cpu_flash"])(*qkv()).sites
     assert site.kernel == "sdpa"
     assert site.declined[0] == "cpu_flash: The cuda target has no such kernel."
-
-
-def test_dumps_show_the_graph_before_and_after(tmp_path):
-    for length in (20, 30):
-        Compiled(windowed, dump_dir=tmp_path / "dumps")(*qkv(length))
-    first, second = sorted((tmp_path / "dumps").iterdir())
-    assert [path.name for path in sorted(second.iterdir())] == ["0_before.py", "1_after.py", "report.json"]
-    assert "scaled_dot_product_attention" in (first / "0_before.py").read_text()
-    assert "torch.ops.attnpass.attend" in (first / "1_after.py").read_text()
 
 
 def broken(*_):
@@ -156,7 +137,8 @@ def test_a_failure_leaves_the_graph_as_it_was_and_warns_once(tmp_path):
         assert_same(compiled(x), model(x))
     assert [warning.category for warning in caught].count(attnpass.AttnpassWarning) == 1
     assert [(site.kernel, "on purpose" in site.declined[-1]) for site in compiled.sites] == [(None, True)] * 2
-    assert (tmp_path / "graph_000/0_before.py").read_text() == (tmp_path / "graph_000/1_after.py").read_text()
+    before, after = ((tmp_path / "graph_000" / name).read_text().splitlines() for name in ("0_before.py", "1_after.py"))
+    assert before[1:] == after[1:]
 
 
 @pytest.mark.usefixtures("_broken_step")

@@ -29,7 +29,7 @@ def blocks(mask_mod, block_size=32, batch=None, length=L):
     ("mask_mod", "words"),
     [
         (lambda b, h, q, k: (k <= q) & (q - k < 20), "causal, window 20, listed blocks"),
-        (lambda b, h, q, k: DOCUMENTS[q] == DOCUMENTS[k], "listed blocks, packed documents"),
+        (lambda b, h, q, k: DOCUMENTS[q] == DOCUMENTS[k], "packed documents, listed blocks"),
         (lambda b, h, q, k: ~(k > q - 30 * b), "causal (offset -30*b), listed blocks"),
     ],
 )

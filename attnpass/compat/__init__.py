@@ -193,7 +193,7 @@ def unobserved() -> Iterator[None]:
     """Hide ops from dispatch modes, such as a selective checkpoint's, and close any vmap that is left open."""
     depth = torch._C._functorch.get_dynamic_layer_stack_depth()
     try:
-        with _disable_current_modes(), torch.device("cpu"):
+        with _disable_current_modes():
             yield
     finally:
         torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)

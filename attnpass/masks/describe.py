@@ -209,7 +209,8 @@ class _Reader:
 
     def _kinds(self, test: Or) -> list[str]:
         """What the regions of a long union do to pairs of tokens, without where each lies."""
-        regions = (And(*filter(self._is_mixed, algebra.conjuncts(option))) for option in test.args)
+        conditions = map(algebra.conjuncts, test.args)
+        regions = (And(*(x for x in tests if self._is_mixed(x) and not isinstance(x, Or))) for tests in conditions)
         return sorted({part.words for region in regions for part in self.all_of(region, False)})
 
     def _chosen(self, test: Boolean) -> str:

@@ -59,5 +59,5 @@ def _parts(site: Site) -> list[Part]:
 
 
 def _origin(part: Part) -> str:
-    names = sorted(set(filter(None, map(input_name, part.reads))))
+    names = sorted(set(name for name in map(input_name, part.reads) if name and f" {name})" not in part.words))
     return f" (from {', '.join(names)})" if names else ""

@@ -111,7 +111,7 @@ class Probe:
         key = subject, values.sizes, [compat.tensor_state(x) if isinstance(x, torch.Tensor) else x for x in given]
         result = next((result for known, _, result in self._recent if known == key), None)
         if result is None:
-            with torch.autocast("cpu", enabled=False):
+            with torch.device("cpu"), torch.autocast("cpu", enabled=False):
                 result = measure(subject, values, blocks, self._draws)
             # The tensors are kept too, or their memory could be given to another mask.
             self._recent = [(key, given, result), *self._recent[: _REMEMBERED - 1]]

@@ -34,10 +34,20 @@ class Stage:
 
     @functools.cached_property
     def diff(self) -> list[str]:
+        """One node more renumbers all later ones, so lines that differ only in that count as equal."""
         if self.earlier is None:
             return []
         before, after = (list(filter(None, code.splitlines())) for code in (self.earlier, self.code))
-        return list(difflib.unified_diff(before, after, lineterm="", n=2))[2:]
+        unnumbered = ([re.sub(r"(?<=\w)_\d+\b", "", line) for line in lines] for lines in (before, after))
+        return list(_hunks(before, after, *unnumbered)) or list(_hunks(before, after, before, after))
+
+
+def _hunks(before: list[str], after: list[str], old_keys: list[str], new_keys: list[str]) -> Iterator[str]:
+    for hunk in difflib.SequenceMatcher(None, old_keys, new_keys).get_grouped_opcodes(2):
+        yield "@@"
+        for kind, old, old_end, new, new_end in hunk:
+            yield from (f"-{line}" for line in before[old:old_end] if kind != "equal")
+            yield from (f"{' ' if kind == 'equal' else '+'}{line}" for line in after[new:new_end])
 
 
 def code_of(module: GraphModule) -> str:
@@ -55,18 +65,20 @@ def copy_of(module: GraphModule) -> GraphModule:
         nodes[node] = graph.node_copy(node, nodes.__getitem__)
     graph.set_codegen(copy.copy(compat.code_generator(module.graph)))
     result = GraphModule(module, graph)
-    for name, child in list(result.named_children()):
-        if isinstance(child, GraphModule):
-            setattr(result, name, copy_of(child))
+    for node in module.graph.find_nodes(op="get_attr"):
+        if (body := submodule(node)) is not None:
+            result.add_submodule(node.target, copy_of(body))
     return result
 
 
 def between(original: GraphModule, sites: Sequence[SiteReport], config: Config, target: Target) -> Iterator[Stage]:
     """The steps that lead from `original`, which stays as it is, to the graph that was lowered for `sites`."""
+    if not any(site.kernel for site in sites):
+        return
     applied = [name for name in config.pass_names if any(name in site.rewrites for site in sites)]
     steps = [("kernels", "The sites on their kernels, before any pass.")] + [(x, PASSES[x].help) for x in applied]
     earlier = code_of(original)
-    for count, (name, about) in enumerate(steps if sites else ()):
+    for count, (name, about) in enumerate(steps):
         lowered = copy_of(original)
         with compat.without_guards():
             reports = Pipeline(lowered, replace(config, passes=tuple(applied[:count]), strict=False), warns=False).run()
@@ -77,7 +89,7 @@ def between(original: GraphModule, sites: Sequence[SiteReport], config: Config, 
         about += f" Some sites were not lowered: {lost[0]}" if lost else ""
         yield Stage(name, about, code := code_of(lowered), earlier)
         earlier = code
-    if sites and target.after_decompositions:
+    if target.after_decompositions:
         yield from _mods(lowered, target)
 
 
