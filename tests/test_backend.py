@@ -46,10 +46,8 @@ for options in ({"dump_dir": sys.argv[1]}, None):
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     command = [sys.executable, "-c", script, tmp_path / "dumps"]
     # A run without dumps hits what a run with them has cached.
-    assert [subprocess.check_output(command, env=environment, text=True) for _ in range(2)] == [
-        "0 0\n1 1\n",
-        "1 1\n2 2\n",
-    ]
+    hits = [subprocess.check_output(command, env=environment, text=True) for _ in range(2)]
+    assert hits == ["0 0\n1 1\n", "1 1\n2 2\n"]
     cold, warm = (
         {file.name: file.read_text().replace(folder.name, "") for file in folder.iterdir()}
         for folder in (tmp_path / "dumps").iterdir()

@@ -92,7 +92,9 @@ class _Reader:
     def _band(self, behind: sympy.Expr | None, ahead: sympy.Expr | None, within_causal: bool) -> Iterator[Part]:
         cached = self.key.size - self.query.size
         if ahead is None:
-            if behind is not None:
+            if behind is not None and behind.is_negative:
+                yield _part(f"keys at least {_number(-behind)} ahead", behind)
+            elif behind is not None:
                 window = f"window {_number(behind + 1)}" if within_causal else f"at most {_number(behind)} keys back"
                 yield _part("anti-causal" if behind == 0 and not within_causal else window, behind)
         elif behind == ahead:
@@ -148,8 +150,9 @@ class _Reader:
             return "query padding"
         if isinstance(test, Or):
             return self._any_of(test, within_causal)
-        if any(map(self._is_mixed, test.atoms(Load))):
-            return "block table" if all(x.has(Floor) for x in test.atoms(Load)) else "dense mask"
+        if tables := list(filter(self._is_mixed, test.atoms(Load))):
+            indices = [index for table in tables for index in table.indices if self.key in axes_in(index)]
+            return "block table" if all(index.has(Floor) for index in indices) else "dense mask"
         if isinstance(test, Not) and test.args[0] == algebra.equal(self.query, self.key):
             return "no diagonal"
         named = self._equation(test) if isinstance(test, IsZero) else self._ordering(test)

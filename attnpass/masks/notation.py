@@ -82,7 +82,7 @@ class _Printer(StrPrinter):
         return f"{self._print(larger)} {'>' if strict else '>='} {self._print(smaller)}"
 
     def _print_IsZero(self, test: IsZero) -> str:
-        return " == ".join(map(self._print, sides(test.subject)))
+        return " == ".join(self._operand(x) if isinstance(x, Op) else self._print(x) for x in sides(test.subject))
 
     def _print_Not(self, test: sympy.Not) -> str:
         (inner,) = test.args

@@ -22,7 +22,7 @@ from attnpass.report.sites import Tiles
 from attnpass.report.skipping import ROWS_PER_SLICE, Skipping, skipped
 from attnpass.site import Axes
 
-WORK = 2.0**30  # elementwise operations for one mask, which take a few seconds
+WORK = 2.0**31  # elementwise operations for one mask, which take a few seconds
 _AT_ONCE = 1 << 19  # tiles or elements
 _MOST_PICTURES = 4
 _ABSORBS_SCORES = -1e30
@@ -191,7 +191,7 @@ def _chunks(term: Term, values: Values) -> Iterator[Tensor]:
 
 def _is_zeros_and_ones(term: Term, axes: Axes, values: Values) -> bool:
     has_one = False
-    for chunk in itertools.islice(_chunks(_reduced(term, axes), values), int(WORK) // (4 * _AT_ONCE)):
+    for chunk in itertools.islice(_chunks(_reduced(term, axes), values), max(int(WORK) // (8 * _AT_ONCE), 1)):
         if ((chunk != 0) & (chunk != 1)).any():
             return False
         has_one = has_one or bool(chunk.any())

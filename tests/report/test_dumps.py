@@ -108,6 +108,27 @@ def test_a_dump_changes_neither_the_graph_nor_the_program(tmp_path):
     assert all(map(torch.equal, dumped, plain))
 
 
+def test_the_pieces_of_a_ddp_graph_are_measured_on_real_values(tmp_path):
+    class Block(nn.Linear):
+        def forward(self, x, pad):
+            x = super().forward(x)
+            return sdpa(x, x, x, pad[:, None, None])
+
+    class Model(nn.ModuleList):
+        def forward(self, x, pad):
+            return self[1](self[0](x, pad), pad)
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model = nn.parallel.DistributedDataParallel(Model([Block(600, 600), Block(600, 600)]), bucket_cap_mb=1)
+        compiled = Compiled(model, fullgraph=False, dump_dir=tmp_path)
+        compiled(torch.randn(2, 1, 128, 600), padding(128, 9, total=128))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert [site.skipped for site in compiled.sites] == [1 / 4] * 2
+    assert names(tmp_path)[:2] == ["graph_000_rank0", "graph_001_rank0"]
+
+
 def test_a_mask_of_100k_tokens_is_drawn_in_bounded_memory(tmp_path):
     length = 100_000
     ids = torch.arange(length) // 25_000
@@ -131,14 +152,11 @@ def test_a_mask_of_100k_tokens_is_drawn_in_bounded_memory(tmp_path):
     assert [ink_at(picture, *x) for x in ((0.6, 0.6), (0.9, 0.1))] == [Ink.PARTIAL, Ink.SKIPPED]
 
 
-def test_folders_are_never_shared(tmp_path, monkeypatch):
+def test_folders_are_never_shared(tmp_path):
     (tmp_path / "graph_007").mkdir()  # from an earlier run, whose other folders were deleted
     with ThreadPoolExecutor(8) as pool:
         folders = sorted(pool.map(dumps._new_folder, [tmp_path] * 16))
     assert [folder.name for folder in folders] == [f"graph_{number:03}" for number in range(8, 24)]
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 3)
-    assert dumps._new_folder(tmp_path).name == "graph_000_rank3"
 
 
 def test_a_failing_compiler_leaves_its_dump(tmp_path, monkeypatch):
@@ -202,13 +220,8 @@ def test_the_page_is_self_contained_and_users_text_stays_text(marked_up):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_a_browser_shows_the_tiles(marked_up, tmp_path):
-    flags = [
-        "--headless",
-        "--disable-gpu",
-        "--no-first-run",
-        "--disable-background-networking",
-        "--disable-component-update",
-    ]
+    flags = ["--headless", "--disable-gpu", "--no-first-run"]
+    flags += ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
     flags += ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     flags += [f"--user-data-dir={tmp_path}", f"--screenshot={tmp_path / 'page.png'}", "--window-size=1200,1400"]
     subprocess.run(["chromium", *flags, marked_up.as_uri()], check=True, capture_output=True, timeout=60)

@@ -95,16 +95,18 @@ def test_80_columns(report, monkeypatch):
 
 def test_a_wide_terminal(report):
     assert_expected_inline(
-        report.table(140).partition("\n\n")[0],
+        report.table(116).partition("\n\n")[0],
         """\
-#    sites    source                                                      spelling    mask                            kernel       skipped
----  -------  ----------------------------------------------------------  ----------  ------------------------------  -----------  ---------
-1    3        transformer_blocks.{0-1,3}.self_attention_with_a_long_name  sdpa        causal, window 64, key padding  cpu_flash    66%
+#    sites    source                           spelling    mask                    kernel       skipped
+---  -------  -------------------------------  ----------  ----------------------  -----------  ---------
+1    3        transformer_blocks.{0-1,3}.      sdpa        causal, window 64, key  cpu_flash    66%
+              self_attention_with_a_long_name              padding
               test_table.py:10
-2    1        transformer_blocks.2.self_attention_with_a_long_name        sdpa        causal, key padding             cpu_flash    47%
+2    1        transformer_blocks.2.            sdpa        causal, key padding     cpu_flash    47%
+              self_attention_with_a_long_name
               test_table.py:10
-3    1        test_table.py:10                                            sdpa        key bias                        sliced_sdpa  0%
-4    1        test_table.py:10                                            manual      not analysed                    none         -""",
+3    1        test_table.py:10                 sdpa        key bias                sliced_sdpa  0%
+4    1        test_table.py:10                 manual      not analysed            none         -""",
     )
 
 

@@ -190,6 +190,16 @@ def test_a_mask_is_measured_as_each_site_saw_it():
     assert [site.skipped for site in sites] == [1 / 3, 5 / 6]
 
 
+def test_a_mask_from_vmap_under_inference_mode():
+    def attend(q, k, v, ids):
+        rows = torch.vmap(lambda own: (ids == own).cumsum(0) > 0)(ids)  # cumsum keeps it from being lifted
+        return sdpa(q, k, v, rows)
+
+    with torch.inference_mode():
+        site = explained(attend, *operands(), IDS[0].clone())
+    assert counts(site) == counted(IDS[0][:, None] <= IDS[0])
+
+
 def test_a_call_with_unknown_effects_is_not_repeated():
     calls = []
 

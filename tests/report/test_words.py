@@ -38,6 +38,8 @@ MASKS = {
     "causal by position": lambda i, j: j <= IDS[i],
     "key range per query": lambda i, j: (j >= IDS[i]) & (j < 2 * IDS[i] + 3),
     "union of 3 regions (causal by chunks of 4; chunks of 4; earlier chunks of 4)": block_diffusion,
+    "block table": lambda i, j: CHOSEN.view(8, 8)[i // 8, j // 8],
+    "keys at least 2 ahead": lambda i, j: j >= i + 2,
     "(k*q) % 7 <= 2": lambda i, j: i * j % 7 < 3,
     "custom pattern": lambda i, j: (i * j % 7 + i * i % 11 + (i + j) // 3 % 5 + (i * 3 + j) % 13) % 4 == 1,
 }
