@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from attnpass import compat
+from attnpass.compat.options import inductor_option_types
 from attnpass.errors import ConfigError, unknown_name
 from attnpass.lowering import TARGETS, kernel_names
-from attnpass.passes import PASSES
+from attnpass.passes import BUILT_IN, PASSES
 
 Settings = Mapping[str, Any]
 _ENVIRONMENT = {"dump_dir": "ATTNPASS_DUMP_DIR", "config": "ATTNPASS_CONFIG"}
@@ -31,8 +32,10 @@ class Config:
 
     @property
     def pass_names(self) -> list[str]:
-        """In the order in which they run."""
-        return [name for name, x in PASSES.items() if name in self.passes or (x.exact and "default" in self.passes)]
+        """In the order in which they run. The user's come first, as listed, so that ours work on their result."""
+        users = [name for name in dict.fromkeys(self.passes) if name in PASSES and name not in BUILT_IN]
+        default = "default" in self.passes
+        return users + [name for name in BUILT_IN if name in self.passes or (default and PASSES[name].exact)]
 
 
 def _name(kind: str, known: Callable[[], Collection[str]]) -> Callable[[str, Any], str]:
@@ -56,14 +59,27 @@ def _names(kind: str, known: Callable[[], Collection[str]]) -> Callable[[str, An
 
 
 def _path(option: str, value: Any) -> Path:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+    text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(text, str) or not text.strip():
         raise ConfigError(f"Option {option!r} takes a path, not {value!r}.")
-    return Path(value).expanduser()
+    if min(text) < " ":
+        raise ConfigError(
+            f"Option {option!r} has a control character: {text!r}. Between double quotes a backslash starts an escape, "
+            "so write the path with forward slashes."
+        )
+    return Path(os.path.expanduser(text))
 
 
 def _flag(option: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise ConfigError(f"Option {option!r} takes true or false, not {value!r}.")
+    return value
+
+
+def _inductor_value(option: str, value: Any) -> Any:
+    kinds = inductor_option_types(option)
+    if not isinstance(value, kinds):
+        raise ConfigError(f"Inductor's option {option!r} takes a value of type {kinds[0].__name__}, not {value!r}.")
     return value
 
 
@@ -80,29 +96,55 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 
 def checked(options: Settings) -> dict[str, Any]:
     """Validate one layer. None stands for a setting's default; what is not ours must be Inductor's."""
+    if not isinstance(options, Mapping):
+        raise ConfigError(f"The options must be a dict, not {options!r}.")
     result = {}
     for option, value in options.items():
-        if option in _CHECKS:
-            result[option] = None if value is None else _CHECKS[option](option, value)
-        elif (name := str(option).replace("-", "_")) in compat.inductor_option_names():
-            result[name] = value
+        name = str(option).replace("-", "_")
+        if name in _CHECKS:
+            result[name] = None if value is None else _CHECKS[name](name, value)
+        elif name in compat.inductor_option_names():
+            result[name] = None if value is None else _inductor_value(name, value)
         else:
             raise unknown_name("option", option, [*_CHECKS, *compat.inductor_option_names()], listed=_CHECKS)
     return result
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _our_table(document: dict[str, Any], path: Path) -> dict[str, Any]:
+    if path.name != "pyproject.toml" and "tool" not in document:
+        return document
+    table = document["tool"].get("attnpass") if isinstance(document.get("tool"), dict) else None
+    if not isinstance(table, dict):
+        raise ConfigError("It has no [tool.attnpass] table.")
+    if stray := [key for key in document if key.replace("-", "_") in _CHECKS]:
+        raise ConfigError(f"The key {stray[0]!r} stands outside its [tool.attnpass] table.")
+    return table
+
+
+def _undotted(table: Settings) -> dict[str, Any]:
+    """TOML reads Inductor's `triton.cudagraphs = true` as a table named triton."""
+    groups = {name.partition(".")[0] for name in compat.inductor_option_names() if "." in name}
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        if isinstance(value, dict) and key in groups:
+            flat |= {f"{key}.{inner}": item for inner, item in value.items()}
+        elif isinstance(value, dict) and key not in (*_CHECKS, *compat.inductor_option_names()):
+            raise ConfigError(f"Unknown table [{key}]. The keys stand at the top level, or under [tool.attnpass].")
+        else:
+            flat[key] = value
+    return flat
+
+
+def _read(path: Path, origin: str) -> dict[str, Any]:
     try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        shared_file = path.name == "pyproject.toml" or "tool" in document
-        table = document.get("tool", {}).get("attnpass") if shared_file else document
-        if not isinstance(table, dict):
-            raise ConfigError("It has no [tool.attnpass] table.")
+        table = _our_table(tomllib.loads(path.read_text(encoding="utf-8-sig")), path)
         if "config" in table:
             raise ConfigError("A config file cannot name another one.")
-        settings = checked(table)
-    except (OSError, ValueError, AttributeError) as error:
-        raise ConfigError(f"Cannot use the config file {path}: {error}") from error
+        settings = checked(_undotted(table))
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"Cannot use the config file {path}{origin}: save it as UTF-8 ({error}).") from error
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot use the config file {path}{origin}: {error}") from error
     if "dump_dir" in settings:
         settings["dump_dir"] = path.parent / settings["dump_dir"]
     return settings
@@ -134,10 +176,21 @@ def in_force() -> dict[str, Any]:
     return {**_defaults, **_scoped.get()}
 
 
+def _environment() -> dict[str, Path]:
+    return {option: _path(name, os.environ[name]) for option, name in _ENVIRONMENT.items() if os.environ.get(name)}
+
+
 def resolve(options: Settings) -> Config:
-    environment = checked({option: os.environ[name] for option, name in _ENVIRONMENT.items() if os.environ.get(name)})
-    settings = {**environment, **in_force(), **checked(options)}
+    # What is in force is checked again, because a name in it may have been unregistered since.
+    given = {**checked(in_force()), **checked(options)}
+    settings = {**_environment(), **given}
     if (file := settings.pop("config", None)) is not None:
-        settings = {**_read(file), **settings}
+        settings = {**_read(file, "" if "config" in given else f" (from {_ENVIRONMENT['config']})"), **settings}
     ours = {option: value for option, value in settings.items() if option in _CHECKS and value is not None}
-    return Config(**ours, inductor={option: value for option, value in settings.items() if option not in _CHECKS})
+    # For some of Inductor's options None is a value like any other.
+    inductor = {
+        option: value
+        for option, value in settings.items()
+        if option not in _CHECKS and isinstance(value, inductor_option_types(option))
+    }
+    return Config(**ours, inductor=inductor)

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 
 class Declined(Exception):
-    """A step does not apply here. The message is a sentence for the report."""
+    """A step does not apply here. The message is a sentence for the report. A user's kernel or pass may raise it."""
 
 
 class ConfigError(ValueError):
-    """A setting is unknown, or has a value that cannot be used."""
+    """A setting is unknown or has a value that cannot be used, or a pass or kernel cannot be registered."""
 
 
 class NoKernelError(RuntimeError):
@@ -23,6 +23,6 @@ class AttnpassWarning(UserWarning):
 def unknown_name(kind: str, name: object, known: Iterable[str], listed: Iterable[str] | None = None) -> ConfigError:
     """The error for a misspelt name. `listed` replaces `known` in the message when that is too long to print."""
     names = sorted(known)
-    (nearest,) = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0)
+    guess = "".join(f" Did you mean {x!r}?" for x in difflib.get_close_matches(str(name).lower(), names, n=1))
     choices = ", ".join(sorted(listed or names))
-    return ConfigError(f"Unknown {kind} {name!r}. Did you mean {nearest!r}? attnpass has: {choices}.")
+    return ConfigError(f"Unknown {kind} {name!r}.{guess} attnpass has: {choices}.")

@@ -1,8 +1,10 @@
 """The kernels of each device, best first."""
 
+from dataclasses import replace
+
 from attnpass.lowering import cpu, cuda, mps, npu
 from attnpass.lowering.flex import FLEX
-from attnpass.lowering.kernel import Target
+from attnpass.lowering.kernel import Kernel, Target
 from attnpass.lowering.sdpa import SDPA
 from attnpass.lowering.sliced import SLICED_SDPA
 
@@ -17,11 +19,14 @@ TARGETS = {
         npu.TARGET,
     )
 }
+# What `attnpass.extension` adds, after the kernels of every target.
+ADDED: dict[str, Kernel] = {}
 
 
 def target_named(name: str) -> Target:
-    return TARGETS.get(name) or Target(name, TORCH_KERNELS)
+    target = TARGETS.get(name) or Target(name, TORCH_KERNELS)
+    return replace(target, kernels=(*target.kernels, *ADDED.values()))
 
 
 def kernel_names() -> set[str]:
-    return {kernel.name for target in TARGETS.values() for kernel in target.kernels}
+    return {kernel.name for target in TARGETS.values() for kernel in target.kernels} | set(ADDED)

@@ -42,4 +42,5 @@ _MODULES = (
     cross_attention_fusion,
     absorb_transposes,
 )
-PASSES = {p.name: p for p in map(Pass.of, _MODULES)}
+PASSES = {p.name: p for p in map(Pass.of, _MODULES)}  # register_pass adds to it
+BUILT_IN = tuple(PASSES)
