@@ -33,7 +33,10 @@ def _own_defaults(monkeypatch):
         ({"dump_dir": 3}, "Option 'dump_dir' takes a path"),
         ({"dump_dir": f"{__file__}/below"}, "Cannot write to the dump_dir"),
         ({"config": "absent.toml"}, "Cannot use the config file absent.toml"),
-        ({"max_autotune": "yes"}, "max_autotune"),
+        ({"max_autotune": "yes"}, "Inductor's option 'max_autotune' takes a value of type bool, not 'yes'"),
+        ({"max_autotune": "yes", "compiler": "eager"}, "'max_autotune' takes a value of type bool"),
+        ({"cpp.simdlen": "wide"}, "'cpp.simdlen' takes a value of type int"),
+        ({"zzz": 1}, "Unknown option 'zzz'. attnpass has: compiler, config"),
     ],
 )
 def test_a_bad_option_is_named(options, message):
@@ -56,12 +59,46 @@ def test_files_as_editors_save_them(text, tmp_path):
         (b"strict = True", "line 1"),
         (FILE.encode("utf-16"), "utf-8"),
         (b"[tool.other]", r"no \[tool.attnpass\]"),
+        (b"tool = 3", r"no \[tool.attnpass\]"),
+        (b"[attnpass]\nstrict = true", r"Unknown table \[attnpass\]"),
+        (b"strict = true\n[tool.attnpass]", "'strict' stands outside"),
+        (rb'dump_dir = "C:\temp\new"', "forward slashes"),
+        (b'triton.cudagraphs = "no"', "'triton.cudagraphs' takes a value of type bool"),
+        (b'config = "other.toml"', "cannot name another"),
     ],
 )
 def test_a_bad_file_is_named_with_the_cause(content, message, tmp_path):
     (tmp_path / "settings.toml").write_bytes(content)
     with pytest.raises(attnpass.ConfigError, match=f"settings.toml.*{message}"):
         config.resolve({"config": tmp_path / "settings.toml"})
+
+
+def test_a_missing_file_is_traced_to_the_environment(monkeypatch):
+    monkeypatch.setenv("ATTNPASS_CONFIG", "absent.toml")
+    with pytest.raises(attnpass.ConfigError, match=r"absent.toml \(from ATTNPASS_CONFIG\).*No such file"):
+        config.resolve({})
+
+
+def test_a_wrong_type_is_reported_where_it_is_set():
+    with pytest.raises(attnpass.ConfigError, match="max_autotune"):
+        attnpass.set_defaults(strict=True, max_autotune="yes")
+    with pytest.raises(attnpass.ConfigError, match="max_autotune"), attnpass.use(max_autotune=1):
+        pass
+    assert config.in_force() == {}
+
+
+def test_inductors_own_defaults_pass_our_check_of_types():
+    defaults = torch._inductor.config.get_config_copy()
+    assert len(config.checked(defaults)) == len(defaults)
+
+
+def test_layers_merge_key_by_key_and_none_gives_the_default(tmp_path):
+    (tmp_path / "settings.toml").write_text(FILE + 'max-autotune = true\ndump-dir = "here"')
+    attnpass.set_defaults(config=tmp_path / "settings.toml", target="mps")
+    assert config.resolve({}).inductor == {"max_autotune": True}
+    with attnpass.use(strict=None, max_autotune=None):
+        merged = config.resolve({"compiler": "eager"})
+    assert merged == config.Config(kernels=("sdpa",), target="mps", compiler="eager", dump_dir=tmp_path / "here")
 
 
 def test_each_layer_overrides_the_one_below(tmp_path, monkeypatch):

@@ -143,7 +143,8 @@ def test_the_check_sees_dynamic_sizes_and_its_branch_is_guarded():
 
 
 @pytest.mark.parametrize(
-    ("kernel", "compiler"), [(masked, "aot_eager"), (flagged, "inductor"), pytest.param(masked, "inductor", marks=pytest.mark.slow)]
+    ("kernel", "compiler"),
+    [(masked, "aot_eager"), (flagged, "inductor"), pytest.param(masked, "inductor", marks=pytest.mark.slow)],
 )
 def test_gradients_dynamic_lengths_and_a_view_that_relies_on_eagers_strides(kernel, compiler):
     def attend(q, k, v):

@@ -41,7 +41,7 @@ class Call:
         self, query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, bias: Tensor | None, sinks: Tensor | None
     ) -> Tensor:
         if keep is not None and "mask" not in self.takes:
-            keep, bias = None, torch.where(keep, query.new_zeros(()) if bias is None else bias, -math.inf)
+            bias = torch.where(keep, query.new_zeros(()) if bias is None else bias, -math.inf)
         if "groups" not in self.takes:
             key, value = _per_head(key, query), _per_head(value, query)
         keep, bias = (None if x is None else x.expand(-1, -1, query.size(2), key.size(2)) for x in (keep, bias))

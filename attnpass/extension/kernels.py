@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import uuid
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -98,14 +97,14 @@ class UserKernel:
         operands += [None if term is None else emitter.tensor(term, site.axes) for term in terms]
 
         # The next compiler traces through this node, so autograd.Functions and custom ops keep their gradients.
-        def attend(*tensors: Any, cache_key: str) -> Tensor:
+        # No cache goes stale: AOTAutograd's has no key for a local function, and Inductor's sees the traced ops.
+        def attend(*tensors: Any) -> Tensor:
             return call(*tensors)
 
         attend.__name__ = attend.__qualname__ = self._name
         with running_user_code(site):
             _rehearse(call, example(operands), site)
-            # Inside a subgraph AOTAutograd's cache knows the node by name only. Inductor's sees the traced ops.
-            return Attended(emitter.call(attend, *operands, cache_key=uuid.uuid4().hex))
+            return Attended(emitter.call(attend, *operands))
 
 
 def _features_of(name: str, function: Callable[..., Tensor]) -> tuple[str, ...]:
@@ -115,7 +114,7 @@ def _features_of(name: str, function: Callable[..., Tensor]) -> tuple[str, ...]:
         signature.bind(None, None, None, **dict.fromkeys(takes))
     except (TypeError, ValueError) as error:
         raise ConfigError(
-            f"The kernel {name!r} must take query, key and value, and then by name any of {', '.join(FEATURES)}: {error}"
+            f"The kernel {name!r} must take query, key, value, and by name any of {', '.join(FEATURES)}: {error}"
         ) from error
     if "scale" not in takes:
         raise ConfigError(f"The kernel {name!r} needs a parameter named scale, the factor on Q.K.")
@@ -140,7 +139,7 @@ def _rehearse(call: Call, operands: list[Tensor | None], site: Site) -> None:
     """Run forward and backward on fake tensors, while a fault can still leave the graph as it was."""
     result: Any = site.result
 
-    def stand_in(like: Tensor | None) -> Tensor | None:
+    def stand_in(like: Tensor | None) -> Any:
         if like is None:
             return None
         # The clone, because autograd would refuse a write to a leaf in words that do not name the cause.
