@@ -143,6 +143,8 @@ def _read(path: Path, origin: str) -> dict[str, Any]:
         settings = checked(_undotted(table))
     except UnicodeDecodeError as error:
         raise ConfigError(f"Cannot use the config file {path}{origin}: save it as UTF-8 ({error}).") from error
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"Cannot use the config file {path}{origin}: it is not valid TOML. {error}") from error
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot use the config file {path}{origin}: {error}") from error
     if "dump_dir" in settings:

@@ -21,8 +21,11 @@ def attend(q, k, v):
     return flex_attention(q, k, v, block_mask=mask)
 
 
-print(attnpass.explain(attend, target="mps")(q, k, v))
+report = attnpass.explain(attend, target="mps")(q, k, v)
+print(report)
+assert "logical_not" in report.sites[0].rewrites
 
 if device == "mps":
     out = torch.compile(attend, backend="attnpass")(q, k, v)
-    print("largest difference from eager:", (out - attend(q, k, v)).abs().max().item())
+    torch.testing.assert_close(out, attend(q, k, v), atol=1e-4, rtol=0)
+    print("The shader gives eager's answer.")

@@ -21,4 +21,9 @@ video, text = torch.randn(2, 1024, 4, 64), torch.randn(2, 128, 4, 64)
 text_mask = torch.arange(128) < torch.tensor([[40], [7]])
 
 # On the NPU itself: torch.compile(block, backend="attnpass")
-print(attnpass.explain(block, target="npu")(video, text, text_mask))
+report = attnpass.explain(block, target="npu")(video, text, text_mask)
+print(report)
+
+own, cross = report.sites
+assert (own.kernel, cross.kernel) == ("npu_fusion_attention", "npu_fusion_varlen")
+assert "cross_attention_fusion" in cross.rewrites

@@ -38,7 +38,9 @@ def qwen_image():
 def compare(model, inputs):
     print(f"\n{type(model).__name__}\n\n{attnpass.explain(model)(**inputs)}\n", flush=True)
     ours, stock = torch.compile(model, backend="attnpass"), torch.compile(model)
-    print(f"Largest error against eager: {(ours(**inputs)[0] - model(**inputs)[0]).abs().max():.1e}")
+    error = (ours(**inputs)[0] - model(**inputs)[0]).abs().max()
+    print(f"Largest error against eager: {error:.1e}")
+    assert error < 1e-3
     stock(**inputs)
     turns = [[timeit.timeit(lambda f=f: f(**inputs), number=1) for f in (stock, ours)] for _ in range(7)]
     before, after = (1000 * statistics.median(times) for times in zip(*turns, strict=True))
