@@ -1,5 +1,7 @@
 """Reads the manual's code samples, and shows a graph as docs/passes.md does."""
 
+import functools
+import inspect
 import operator
 import re
 import textwrap
@@ -29,21 +31,22 @@ def pass_sections():
     return opening, dict(zip(parts[::2], parts[1::2], strict=True))
 
 
-def expression(value):
+def expression(value, names):
     """Nested calls, which do not depend on the names that a torch release gives to nodes."""
+    show = functools.partial(expression, names=names)
     if isinstance(value, list | tuple):
-        return f"({', '.join(map(expression, value))})"
+        return f"({', '.join(map(show, value))})"
     if not isinstance(value, Node):
         return ":" if value == slice(None) else repr(value)
     if value.op == "placeholder":
-        return value.name.lower().removeprefix("l_").removesuffix("_")
+        return names[value]
     if value.target is operator.getitem:
-        return f"{expression(value.args[0])}[{expression(value.args[1]).strip('()')}]"
+        return f"{show(value.args[0])}[{show(value.args[1]).strip('()')}]"
     args = list(value.args)
     while args[-1] is None:
         args.pop()
-    keywords = [f"{name}={expression(x)}" for name, x in value.kwargs.items() if x not in (None, 0)]
-    arguments = [*map(expression, args), *keywords]
+    keywords = [f"{name}={show(x)}" for name, x in value.kwargs.items() if x not in (None, 0)]
+    arguments = [*map(show, args), *keywords]
     if value.op == "call_method":
         return f"{arguments[0]}.{value.target}({', '.join(arguments[1:])})"
     name = value.target.__name__.removesuffix(".default").replace("scaled_dot_product_attention", "sdpa")
@@ -55,19 +58,22 @@ def check_pass_section(name, device="cpu", **options):
     namespace, lines, report = {}, [], Report()
     exec("\n".join(blocks(opening + sections[name], "python")), namespace)
     attend, inputs = namespace["attend"], namespace["inputs"]
+    given = dict(zip(inspect.signature(attend).parameters, (x.to(device) for x in inputs), strict=True))
 
-    def show(label, graph):
+    def show(label, graph, names):
         (result,) = graph.graph.output_node().args[0]
-        lines.append(textwrap.fill(f"{label:8}{expression(result)}", 110, subsequent_indent=" " * 12))
+        lines.append(textwrap.fill(f"{label:8}{expression(result, names)}", 110, subsequent_indent=" " * 12))
 
     def backend(graph, example_inputs, **settings):
-        show("before:", graph)
+        parameters = (next(name for name in given if given[name] is x) for x in example_inputs)
+        names = dict(zip(graph.graph.find_nodes(op="placeholder"), parameters, strict=True))
+        show("before:", graph, names)
         compiled = Backend(report)(graph, example_inputs, **settings)
-        show("after:", graph)
+        show("after:", graph, names)
         return compiled
 
     options = {"passes": [name], "compiler": "eager", "strict": True, **options}
-    out = torch.compile(attend, backend=backend, fullgraph=True, options=options)(*(x.to(device) for x in inputs))
+    out = torch.compile(attend, backend=backend, fullgraph=True, options=options)(*given.values())
     assert report.sites[0].rewrites == [name]
     assert_same(out.cpu(), attend(*inputs) * (inputs[3][:, None, :, None] if name == "skip_padded_queries" else 1))
     (shown,) = blocks(sections[name], "text")

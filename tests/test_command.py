@@ -32,7 +32,7 @@ def test_passes_lists_every_pass_and_kernel_with_its_help(capsys):
     assert main(["passes", "--import", FAULTY]) == 0
     text = " ".join(capsys.readouterr().out.split())
     kernels = [kernel for name in lowering.TARGETS for kernel in lowering.target_named(name).kernels]
-    assert all(f"{kernel.name} {kernel.help}" in text for kernel in kernels)
+    assert all(f"{kernel.name} {kernel.help}".strip() in text for kernel in kernels)
     assert all(f"{x.name} {'default' if x.exact else 'if listed'} {x.help}" in text for x in PASSES.values())
     assert "dies Ends its process" in text
 

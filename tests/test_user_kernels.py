@@ -179,6 +179,38 @@ def test_a_kernel_without_gradients_is_declined_for_training():
     assert compiled.site.declined == ["mine: The site needs a gradient for key, and the function gives none."]
 
 
+@torch.library.custom_op("attnpass_tests::trimmed", mutates_args=())
+def trimmed(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor, scale: float) -> torch.Tensor:
+    used = mask.flatten(0, 2).any(0)
+    return sdpa(q, k[:, :, used], v[:, :, used], mask[..., used], scale=scale).contiguous()
+
+
+trimmed.register_fake(lambda q, *rest: q.new_empty(q.shape))
+
+
+def test_a_custom_op_may_read_values_and_its_missing_backward_is_found_in_time():
+    compiled = compiled_with(lambda q, k, v, scale, mask: trimmed(q, k, v, mask, scale), SITES["boolean"], strict=False)
+    arguments, training = inputs(), inputs(requires_grad=True)
+    with torch.inference_mode():
+        assert_same(compiled(*arguments), SITES["boolean"](*arguments))
+    with pytest.warns(attnpass.AttnpassWarning, match="autograd"):
+        assert_same(with_gradients(compiled, *training), with_gradients(SITES["boolean"], *training))
+    assert [site.kernel for site in compiled.sites] == ["mine", None]
+
+
+def test_dropout_reaches_a_function_that_names_it():
+    def dropping(q, k, v, scale, dropout):
+        return sdpa(q, k, v, dropout_p=dropout, scale=scale)
+
+    compiled, arguments = compiled_with(dropping, SITES["dropout"], compiler="eager"), inputs()
+    results = []
+    for attend in (compiled, SITES["dropout"]):
+        torch.manual_seed(1)
+        results.append(attend(*arguments))
+    assert_same(*results)
+    assert compiled.site.kernel == "mine"
+
+
 def test_autocast_stays_outside_the_function():
     def in_float32(q, k, v, scale):
         scores = q.float() @ k.float().mT

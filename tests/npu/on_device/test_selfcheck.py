@@ -1,4 +1,3 @@
-import pytest
 import torch
 
 from attnpass.selfcheck import cells
@@ -10,12 +9,17 @@ def on_the_npu(case, kernel):
     return cells.run(case, kernel, torch.device("npu"), None)
 
 
-@pytest.mark.parametrize(
-    ("case", "verdict"), [("half, packed, gradients", Verdict.OK), ("flex mask with ~", Verdict.DECLINED)]
-)
-def test_a_case_passes_or_is_one_that_torch_refuses_here(case, verdict):
-    outcome = on_the_npu(case, "npu_fusion_varlen")
-    assert outcome.verdict == verdict, outcome.reason
+def test_a_vendor_kernel_passes():
+    assert on_the_npu("half, packed, gradients", "npu_fusion_varlen") == cells.Outcome(Verdict.OK)
+
+
+def test_a_case_that_torch_refuses_here_is_no_crash(monkeypatch):
+    def attend(*_):
+        raise ValueError("Not on this device.")
+
+    monkeypatch.setitem(CASES, "refused", Case(attend))
+    outcome = on_the_npu("refused", "sdpa")
+    assert (outcome.verdict, "Not on this device" in outcome.reason) == (Verdict.DECLINED, True)
 
 
 def test_a_device_whose_eager_differs_from_the_cpus_gets_a_note(monkeypatch):
