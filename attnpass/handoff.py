@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph
 
 from attnpass import compat
+from attnpass.compat.loops import split_only_evenly
 from attnpass.config import Config
 from attnpass.errors import ConfigError
 from attnpass.lowering.kernel import Target
@@ -78,12 +79,17 @@ def _users_hooks(name: str, config: Config) -> list[Callable[[Graph], object]]:
     return list(hooks) if isinstance(hooks, list | tuple) else [hooks] if hooks else []
 
 
+def _compiling_ours() -> bool:
+    return isinstance(compat.inductor_setting("joint_custom_pre_pass", {}), Hook)
+
+
 def next_compiler(config: Config, mode: str | None, target: Target, name: str | None) -> compat.Compiler:
     name = name or target.default_compiler()
     if name == "attnpass":
         raise ConfigError("Option 'compiler' names what runs after attnpass, so it cannot be attnpass itself.")
     if name != "inductor":
         return compat.named_compiler(name)
+    split_only_evenly(_compiling_ours)
     before, after = "joint_custom_pre_pass", "joint_custom_post_pass"
     hooks = {
         before: Hook(*_users_hooks(before, config), _raise_barriers),

@@ -27,7 +27,7 @@ from attnpass.report.probe import Lowered, Probe
 from attnpass.report.sites import SiteReport
 from attnpass.site import Refusal, Site
 
-_warned_of: set[tuple[str, type]] = set()
+_warned_of: set[str] = set()
 
 
 class _Failed(Exception):
@@ -82,8 +82,8 @@ class Pipeline:
             if self.config.strict:
                 raise
             problem = f"{step} failed ({type(error).__name__}: {error})."
-            if self.warns and (step, type(error)) not in _warned_of:
-                _warned_of.add((step, type(error)))
+            if self.warns and problem not in _warned_of:
+                _warned_of.add(problem)
                 warnings.warn(f"attnpass left attention as it was, because {problem}", AttnpassWarning, stacklevel=1)
             raise _Failed(problem) from error
 

@@ -231,3 +231,15 @@ def test_a_causal_bias_object_keeps_its_meaning():
     bias = causal_lower_right(5, 70)
     inputs = qkv(5, 70)
     assert_same(Compiled(lambda *x: sdpa(*x, bias), strict=False, compiler="eager")(*inputs), sdpa(*inputs, bias))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_chunks_that_do_not_divide_the_length_survive_inductor(dynamic):
+    """Stock Inductor leaves the tail of each of these vectors unwritten, when it computes one alone."""
+
+    def attend(q, k, v, live_chunks):
+        i, j = positions(q, k)
+        masks = i // 16 >= j // 16, live_chunks.repeat_interleave(16)[None, : k.size(2)]
+        return [sdpa(q, k, v, mask) for mask in masks], torch.arange(q.size(2) + 3) // 20
+
+    check(attend, *qkv(150), torch.arange(10) % 3 == 0, compiler="inductor", dynamic=dynamic)

@@ -274,10 +274,6 @@ def uses_cxx11_abi() -> bool:
     return torch._C._GLIBCXX_USE_CXX11_ABI
 
 
-def has_amx() -> bool:
-    return torch.cpu._is_amx_tile_supported()
-
-
 @contextlib.contextmanager
 def compiled_apart(model: Callable[..., Any], backend: Any, options: Mapping[str, Any]) -> Iterator[Callable[..., Any]]:
     """torch.compile, clear of the recompile limit and the shape history of the user's own compilations."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from attnpass import compat
 from attnpass.errors import Declined
-from attnpass.graph.nodes import Source
+from attnpass.graph.source import Source
 from attnpass.masks import algebra
 from attnpass.masks.describe import describe
 from attnpass.masks.formula import Formula
