@@ -106,6 +106,10 @@ class Site:
             return self.mask
         return replace(self.mask, keep=algebra.all_of([self.mask.keep, self.axes.causal]))
 
+    def edited(self) -> "Site":
+        """For a pass that changes values. Some kernels would run a call of these spellings as it was written."""
+        return replace(self, spelling=f"edited_{self.spelling}") if self.spelling in ("flex", "laser") else self
+
 
 @dataclass(frozen=True)
 class Refusal:

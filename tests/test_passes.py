@@ -3,6 +3,7 @@ import re
 import pytest
 import torch
 from expecttest import assert_expected_inline
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from attnpass.lowering.cpu import ops
@@ -174,6 +175,16 @@ def test_skip_padded_queries_zeroes_padding_and_keeps_real_tokens(kernel):
     compiled = Compiled(attend, passes=["default", "skip_padded_queries"], kernels=[kernel])
     assert_same(with_gradients(compiled, *inputs), with_gradients(zeroed, *inputs))
     assert (compiled.site.mask, compiled.site.kernel) == ("key padding, query padding", kernel)
+
+
+def test_skip_padded_queries_is_not_lost_to_a_kernel_that_keeps_the_call():
+    x, pad = qkv()[0], padding(60, 9)
+    blocks = create_block_mask(lambda b, h, q, k: pad[b, k], 2, None, 70, 70, "cpu")
+    compiled = Compiled(
+        lambda x: flex_attention(x, x, x, block_mask=blocks), passes=["skip_padded_queries"], kernels=["flex"]
+    )
+    assert_same(compiled(x), sdpa(x, x, x, pad[:, None, None]) * pad[:, None, :, None])
+    assert compiled.site.rewrites == ["skip_padded_queries"]
 
 
 def test_skip_padded_queries_declines_cross_attention_of_equal_length():

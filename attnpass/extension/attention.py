@@ -21,8 +21,6 @@ from attnpass.masks.terms import TRUE, Const, Term
 from attnpass.site import Site
 
 Mod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-# Some kernels of these spellings run the call as it was written, and never look at the site.
-_RUN_AS_WRITTEN = ("flex", "laser")
 
 
 @contextlib.contextmanager
@@ -111,8 +109,7 @@ class EditableAttention(Attention):
             return None
         if site.unexpressed:
             raise ValueError(f"The attention at {attention.source} cannot be edited. {site.unexpressed}")
-        spelling = f"edited_{site.spelling}" if site.spelling in _RUN_AS_WRITTEN else site.spelling
-        return replace(attention._site, spelling=spelling)
+        return attention._site.edited()
 
     def keep_where(self, mod: Mod) -> None:
         """Also hide each key for which `mod(batch, head, query, key)` is false, by adding -inf to its score."""

@@ -32,7 +32,7 @@ def rewrite(site: Site) -> Site | None:
         return None
     real_queries = [algebra.substitute(test, {key: query}) for test in padding]
     keep = algebra.all_of([mask.keep, *real_queries])
-    return replace(site, mask=replace(mask, keep=keep, fill=-math.inf), empty_rows="zero")
+    return replace(site, mask=replace(mask, keep=keep, fill=-math.inf), empty_rows="zero").edited()
 
 
 def _projected_from(operand: Operand, site: Site) -> set[Node]:
