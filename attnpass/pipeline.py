@@ -1,8 +1,9 @@
 """Takes one graph and its subgraphs through open, find, rewrite and lower."""
 
 import contextlib
+import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 
 from torch.fx import GraphModule, Node
@@ -27,7 +28,7 @@ from attnpass.report.probe import Lowered, Probe
 from attnpass.report.sites import SiteReport
 from attnpass.site import Refusal, Site
 
-_warned_of: set[str] = set()
+_warned_of: set[Hashable] = set()
 
 
 class _Failed(Exception):
@@ -82,8 +83,10 @@ class Pipeline:
             if self.config.strict:
                 raise
             problem = f"{step} failed ({type(error).__name__}: {error})."
-            if self.warns and problem not in _warned_of:
-                _warned_of.add(problem)
+            # Messages name nodes, so they would differ from layer to layer.
+            fault = step, type(error), *((x.filename, x.lineno) for x in traceback.extract_tb(error.__traceback__))
+            if self.warns and fault not in _warned_of:
+                _warned_of.add(fault)
                 warnings.warn(f"attnpass left attention as it was, because {problem}", AttnpassWarning, stacklevel=1)
             raise _Failed(problem) from error
 
