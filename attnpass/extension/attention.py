@@ -89,7 +89,8 @@ class Attention:
         """Whether it is proven that no query sees a later key, with the last query standing at the last key."""
         _, _, query, key = self._site.axes
         past = algebra.at_least(query.value + key.size - query.size, key.value)
-        return algebra.implies(self._site.whole_mask.keep, past)
+        mask = self._site.whole_mask
+        return algebra.implies(mask.keep if mask.hides else TRUE, past)
 
     @property
     def softcap(self) -> float:

@@ -65,6 +65,8 @@ def parts_of(mask: Mask, query: Axis, key: Axis) -> list[Part]:
     for words, leaves in _Reader(query, key).all_of(mask.keep, within_causal=False):
         reads[words] = reads.get(words, frozenset()) | leaves
     parts = [Part(f"({x})" if " or " in x and len(reads) > 1 else x, leaves) for x, leaves in reads.items()]
+    if parts and not mask.hides:
+        parts = [_part(f"fill of {mask.fill:g} outside ({', '.join(part.words for part in parts)})", mask.keep)]
     if mask.bias is not None and not (isinstance(mask.bias, Const) and mask.bias.value == 0):
         parts.append(_part(_bias_words(mask.bias, query, key), mask.bias))
     return parts
@@ -75,8 +77,9 @@ def _part(words: str, *terms: Term | None) -> Part:
 
 
 class _Reader:
-    def __init__(self, query: Axis, key: Axis) -> None:
+    def __init__(self, query: Axis, key: Axis, in_region: bool = False) -> None:
         self.query, self.key = query, key
+        self.in_region = in_region  # positions may count from the region's start, as `q % n` does
 
     def all_of(self, keep: Boolean, within_causal: bool) -> list[Part]:
         behind, ahead, others = band(keep, self.query, self.key)
@@ -88,6 +91,20 @@ class _Reader:
 
     def _is_mixed(self, term: Term) -> bool:
         return {self.query, self.key} <= axes_in(term)
+
+    def _is_position(self, term: sympy.Expr) -> bool:
+        """Whether it is the query's position, plus an offset. Chunks of anything else are another pattern."""
+        moving = [part for part in algebra.summands(term) if self.query in axes_in(part)]
+        if self.in_region and len(moving) == 1 and isinstance(moving[0], Mod):
+            return self._is_position(moving[0].args[0])
+        return len(moving) == 1 and (moving[0] == self.query or isinstance(moving[0], Load))
+
+    def _compares_coordinates(self, test: Boolean) -> bool:
+        """Whether it sets a coordinate of the key in a grid against something of the query."""
+        if not isinstance(test, NonNegative) or not self._is_mixed(test):
+            return False
+        of_key = [part for part in algebra.summands(test.subject) if self.key in axes_in(part)]
+        return all(part.has(Floor, Mod, Load) and not self._is_mixed(part) for part in of_key)
 
     def _band(self, behind: sympy.Expr | None, ahead: sympy.Expr | None, within_causal: bool) -> Iterator[Part]:
         cached = self.key.size - self.query.size
@@ -110,7 +127,7 @@ class _Reader:
 
     def _take_neighbourhood(self, tests: list[Boolean]) -> Iterator[Part]:
         """Each pair of tests that holds a coordinate of the key between two limits is one dimension."""
-        limits = [test for test in tests if isinstance(test, NonNegative) and self._is_mixed(test)]
+        limits = list(filter(self._compares_coordinates, tests))
         pairs = [(a, b) for a, b in itertools.combinations(limits, 2) if (a.subject + b.subject).is_Integer]
         paired = [test for pair in pairs for test in pair]
         if pairs:
@@ -165,7 +182,8 @@ class _Reader:
 
     def _equation(self, test: IsZero) -> str | None:
         subject = test.subject
-        if isinstance(subject, Mod) and isinstance(gap := subject.args[0], Max) and self._compared(gap.args[0]):
+        distance = {self.query - self.key, self.key - self.query}
+        if isinstance(subject, Mod) and isinstance(gap := subject.args[0], Max) and set(gap.args) == distance:
             return f"dilation {_number(subject.args[1])}"
         if (compared := self._compared(subject)) is None:
             is_lookup = all(part.has(Load) and not self._is_mixed(part) for part in algebra.summands(subject))
@@ -173,7 +191,7 @@ class _Reader:
         core = compared.as_coeff_Mul()[1]
         if core.has(Load):
             return "packed documents"
-        if isinstance(core, Floor | Mod):
+        if isinstance(core, Floor | Mod) and self._is_position(core.args[0]):
             return f"{'chunks of' if isinstance(core, Floor) else 'dilation'} {_number(core.args[1])}"
         return "diagonal" if core == self.query else None
 
@@ -183,9 +201,9 @@ class _Reader:
         difference, strict = test.difference()
         if (compared := self._compared(difference)) is None:
             return None
-        if isinstance(compared, Floor):
+        if isinstance(compared, Floor) and self._is_position(compared.args[0]):
             return f"{'earlier' if strict else 'causal by'} chunks of {_number(compared.args[1])}"
-        if isinstance(compared, Mod) and not strict:
+        if isinstance(compared, Mod) and self._is_position(compared.args[0]) and not strict:
             return f"causal within {_number(compared.args[1])}"
         if not compared.has(Load):
             return None
@@ -214,7 +232,8 @@ class _Reader:
         """What the regions of a long union do to pairs of tokens, without where each lies."""
         conditions = map(algebra.conjuncts, test.args)
         regions = (And(*(x for x in tests if self._is_mixed(x) and not isinstance(x, Or))) for tests in conditions)
-        return sorted({part.words for region in regions for part in self.all_of(region, False)})
+        reader = _Reader(self.query, self.key, in_region=True)
+        return sorted({part.words for region in regions for part in reader.all_of(region, False)})
 
     def _chosen(self, test: Boolean) -> str:
         if self.key in axes_in(test):
@@ -237,6 +256,8 @@ def _leading(test: Boolean, axis: Axis) -> sympy.Expr | None:
 def _bias_words(bias: Term, query: Axis, key: Axis) -> str:
     if query not in axes_in(bias):
         return "key bias" if key in axes_in(bias) else "constant bias"
+    if key not in axes_in(bias):
+        return "query bias"
     return "relative bias" if by_distance(bias, query, key) else "dense bias"
 
 

@@ -3,7 +3,6 @@
 import re
 
 import sympy
-from sympy.printing.precedence import PRECEDENCE
 from sympy.printing.str import StrPrinter
 
 from attnpass.masks import algebra, pointwise
@@ -97,6 +96,7 @@ class _Printer(StrPrinter):
         return " or ".join(map(self._print, test.args))
 
     def parenthesize(self, item: Term, level: int, strict: bool = False) -> str:
-        if isinstance(item, Floor | Mod | Op) and level >= PRECEDENCE["Mul"]:
+        # Whatever the level: sympy gives a negative product that of a sum, but `-k // 4` is not `-(k // 4)`.
+        if isinstance(item, Floor | Mod | Op):
             return self._operand(item)
         return str(super().parenthesize(item, level, strict))

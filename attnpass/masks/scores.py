@@ -92,6 +92,11 @@ class Mask:
         return (self.keep,) if self.bias is None else (self.keep, self.bias)
 
     @property
+    def hides(self) -> bool:
+        """Whether the fill is low enough to call the keys outside `keep` hidden."""
+        return self.fill < FAINT
+
+    @property
     def is_empty(self) -> bool:
         return self.keep is TRUE and self.bias is None
 

@@ -5,7 +5,7 @@ import math
 from attnpass.lowering.kernel import Kernel
 from attnpass.masks.describe import Part, parts_of
 from attnpass.masks.notation import input_name
-from attnpass.masks.scores import FAINT, SWALLOWS_SCORES
+from attnpass.masks.scores import SWALLOWS_SCORES
 from attnpass.masks.terms import TRUE, Const, Op, Select, Term
 from attnpass.site import Site
 
@@ -13,6 +13,7 @@ ZEROS_AND_ONES = (
     "The float mask holds only zeros and ones. It is added to the scores, so it hides nothing. "
     "To hide keys, pass it as booleans."
 )
+_LEAVES_WEIGHT = -20.0  # a fill above this is within reach of ordinary scores
 
 
 def proven(site: Site) -> list[str]:
@@ -30,7 +31,7 @@ def checked(site: Site, kernel: Kernel | None) -> list[str]:
     mask = site.mask
     if site.drops_mask_if_full:
         facts.append("whether the mask hides anything")
-    if mask.keep is not TRUE and SWALLOWS_SCORES <= mask.fill < FAINT:
+    if mask.keep is not TRUE and mask.hides and mask.fill >= SWALLOWS_SCORES:
         facts.append(f"that Q and K cannot outweigh the fill of {mask.fill:g}")
     return facts
 
@@ -51,7 +52,10 @@ def warnings(site: Site) -> list[str]:
     """Those that the code alone gives reason for. A mask that is an input is judged when it is measured."""
     choices = [set(x.args[1:]) for x in summands(site.mask.bias) if isinstance(x, Select)]
     found = any({x.value if isinstance(x, Const) else math.nan for x in both} == {0, 1} for both in choices)
-    return [ZEROS_AND_ONES] if found else []
+    problems = [ZEROS_AND_ONES] if found else []
+    if site.mask.keep is not TRUE and site.mask.fill > _LEAVES_WEIGHT:
+        problems.append(f"The fill is {site.mask.fill:g}, so masked keys keep a weight. To hide them, fill with -inf.")
+    return problems
 
 
 def _parts(site: Site) -> list[Part]:

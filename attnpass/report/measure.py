@@ -115,7 +115,7 @@ def _below(term: Term, limit: float) -> Boolean:
 def _visible(subject: Subject, values: Values) -> Boolean:
     """By the kernels' own rule: a fill or a bias hides a key only if it is far below zero."""
     mask, axes = subject.mask, subject.axes
-    keep = values.unexpanded(mask.keep) if mask.fill < FAINT else TRUE
+    keep = values.unexpanded(mask.keep) if mask.hides else TRUE
     if mask.bias is None:
         return keep
     bias = values.unexpanded(mask.bias)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+import attnpass
 from tests.harness import Compiled, positions, qkv
 
 L = 64
@@ -41,6 +42,7 @@ MASKS = {
     "block table": lambda i, j: CHOSEN.view(8, 8)[i // 8, j // 8],
     "keys at least 2 ahead": lambda i, j: j >= i + 2,
     "(k*q) % 7 <= 2": lambda i, j: i * j % 7 < 3,
+    "abs(-(k // 4) + q // 4) % 3 == 0": lambda i, j: (i // 4 - j // 4).abs() % 3 == 0,
     "custom pattern": lambda i, j: (i * j % 7 + i * i % 11 + (i + j) // 3 % 5 + (i * 3 + j) % 13) % 4 == 1,
 }
 
@@ -50,6 +52,44 @@ def test_words(words):
     compiled = Compiled(lambda q, k, v: sdpa(q, k, v, MASKS[words](*positions(q, k))), compiler="eager")
     compiled(*qkv(L, batch=1, heads=1))
     assert compiled.site.mask == words
+
+
+LOOKALIKES = {
+    "alternate chunks": lambda i, j: i // 4 % 2 == j // 4 % 2,
+    "columns of a grid": lambda i, j: i % 16 // 4 == j % 16 // 4,
+    "every fourth key": lambda i, j: 2 * i % 8 == 2 * j % 8,
+    "anti-causal chunks": lambda i, j: (L - i) // 8 >= (L - j) // 8,
+    "anti-causal in a period": lambda i, j: -i % 8 >= -j % 8,
+    "dilated past and all the future": lambda i, j: (i - j).clamp(min=0) % 3 == 0,
+    "anti-diagonal": lambda i, j: (i + j - L).abs() <= 4,
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_a_lookalike_does_not_get_the_name(name):
+    compiled = Compiled(lambda q, k, v: sdpa(q, k, v, LOOKALIKES[name](*positions(q, k))), compiler="eager")
+    compiled(*qkv(L, batch=1, heads=1))
+    assert not any(word in compiled.site.mask for word in ("chunks", "dilation", "causal", "neighbourhood"))
+
+
+def test_a_fill_that_hides_nothing_is_not_called_causal():
+    def attend(q, k, v):
+        i, j = positions(q, k)
+        return (q @ k.mT).masked_fill(j > i, -1e-9).softmax(-1) @ v
+
+    seen = []
+    attnpass.register_pass(lambda attention: seen.append(attention.causal), name="looks")
+    try:
+        (site,) = attnpass.explain(attend, passes=["looks"])(*qkv(L)).sites
+    finally:
+        attnpass.unregister("looks")
+    assert site.mask == "fill of -1e-09 outside (causal)"
+    assert "masked keys keep a weight" in site.warnings[0]
+    assert seen == [False]
+
+
+def test_a_bias_by_query_is_not_dense():
+    assert attnpass.explain(sdpa)(*qkv(L), torch.randn(L, 1)).sites[0].mask == "query bias"
 
 
 def test_proven_parts_are_told_from_checked_ones():
