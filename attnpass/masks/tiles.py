@@ -49,8 +49,8 @@ class TileSorter:
 
     def sort(self, values: Values, rows: range, work: float, finds_empty_rows: bool) -> Sorted:
         """`values` fixes the batch entry and the head. Past `work` operations, open tiles are only sampled."""
-        queries = _positions(rows, values.size(self.query.size))
-        keys = _positions(range(math.ceil(values.size(self.key.size) / TILE)), values.size(self.key.size))
+        queries = positions(rows, values.size(self.query.size))
+        keys = positions(range(math.ceil(values.size(self.key.size) / TILE)), values.size(self.key.size))
         low, high = _Ranges(values, self.query, self.key, queries, keys).of(self.visible)
         states = (low + high).to(torch.uint8).expand(len(queries), len(keys)).clone()
         seen = (states == State.FULL).any(1, keepdim=True).repeat(1, TILE)
@@ -84,7 +84,7 @@ class TileSorter:
                 seen.index_put_((rows,), some.bool(), accumulate=True)
 
 
-def _positions(tiles: range, length: int) -> Tensor:
+def positions(tiles: range, length: int) -> Tensor:
     """[tile, position in it]. The last tile is filled up with its last position, which changes no verdict."""
     return torch.arange(tiles.start * TILE, tiles.stop * TILE).clamp_max(length - 1).view(-1, TILE)
 

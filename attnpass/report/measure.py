@@ -15,7 +15,7 @@ from attnpass.masks.evaluate import Values
 from attnpass.masks.program import by_distance
 from attnpass.masks.scores import FAINT, Mask
 from attnpass.masks.terms import TRUE, Axis, Const, Term, axes_in, float_dtype, leaves_in
-from attnpass.masks.tiles import TILE, State, TileSorter
+from attnpass.masks.tiles import TILE, State, TileSorter, positions
 from attnpass.report import facts
 from attnpass.report.pictures import Canvas, Ink, Picture
 from attnpass.report.sites import Tiles
@@ -25,6 +25,7 @@ from attnpass.site import Axes
 WORK = 2.0**31  # elementwise operations for one mask, which take a few seconds
 _AT_ONCE = 1 << 19  # tiles or elements
 _MOST_PICTURES = 4
+_MANY_SLICES, _SMALL_SLICE = 32, 1 << 16  # batch entries times heads; scores in one of them
 _ABSORBS_SCORES = -1e30
 _INKS = torch.tensor([Ink.COMPUTED, Ink.PARTIAL, Ink.FULL], dtype=torch.uint8, device="cpu")  # by State
 
@@ -37,6 +38,7 @@ class Subject:
     axes: Axes
     skipping: Skipping
     nan_rows: bool
+    has_sinks: bool
     has_terms: bool  # false for a mod that could not be expressed
 
 
@@ -68,7 +70,9 @@ def measure(subject: Subject, values: Values, blocks: BlockLists | None, draws: 
     visible = _visible(subject, values)
     if blocks is None:
         varying = (batch if axes.batch in axes_in(visible) else 1), (heads if axes.head in axes_in(visible) else 1)
-        size, strips = (TILE, TILE), _evaluated(subject, visible, values, *varying)
+        # Windowed vision models have thousands of small masks, and sorting each on its own would take minutes.
+        together = math.prod(varying) > _MANY_SLICES and queries * keys <= _SMALL_SLICE
+        size, strips = (TILE, TILE), (_built if together else _evaluated)(subject, visible, values, *varying)
     else:
         varying = min(blocks.lists[0].size(0), batch), min(blocks.lists[0].size(1), heads)
         size, strips = blocks.size, _listed(blocks, *varying, queries, keys)
@@ -145,6 +149,25 @@ def _evaluated(subject: Subject, visible: Boolean, values: Values, batch: int, h
         yield _Strip(b, first, torch.stack([x.states for x in results]), reopened, all(x.exact for x in results))
 
 
+def _built(subject: Subject, visible: Boolean, values: Values, batch: int, heads: int) -> Iterator[_Strip]:
+    """The same as `_evaluated`, from the whole masks of a few batch entries at a time."""
+    axes, counts = subject.axes, _counts_in_empty_row(subject)
+    queries, keys = (values.size(axis.size) for axis in axes[2:])
+    rows, columns = (positions(range(math.ceil(length / TILE)), length) for length in (queries, keys))
+    inner = {axes.head: torch.arange(heads).view(-1, 1, 1), axes.query: rows.view(-1, 1), axes.key: columns.flatten()}
+    for entries in torch.arange(batch).split(max(_AT_ONCE // (heads * rows.numel() * columns.numel()), 1)):
+        here = values.at({axes.batch: entries.view(-1, 1, 1, 1), **inner})
+        shape = len(entries), heads, rows.numel(), columns.numel()
+        tiled = here.of(visible).expand(shape).reshape(*shape[:2], *rows.shape, *columns.shape).view(torch.uint8)
+        some = tiled.amax(5)
+        states, empty = some.amax(3) + tiled.amin(5).amin(3), some.amax(4) == 0
+        if counts is not None and empty.any():
+            reopened = (empty & here.of(counts).expand(shape).any(3).view_as(empty)).any(3)
+        else:
+            reopened = torch.zeros(states.shape[:3], dtype=torch.bool)
+        yield from (_Strip(b, 0, states[n], reopened[n], True) for n, b in enumerate(entries.tolist()))
+
+
 def _counts_in_empty_row(subject: Subject) -> Boolean | None:
     """Whether a hidden key makes the kernel compute a row that has no visible one. None if no key can."""
     mask = subject.mask
@@ -152,6 +175,8 @@ def _counts_in_empty_row(subject: Subject) -> Boolean | None:
         if subject.nan_rows:
             return TRUE
         floor = torch.finfo(torch.float32).min
+    elif subject.skipping is Skipping.TILES and subject.has_sinks:
+        return None  # the sink takes the row's weight
     elif subject.skipping in (Skipping.TILES, Skipping.SOME):
         floor = _ABSORBS_SCORES  # below it the answer is the mean of V, which needs no scores
     else:

@@ -74,7 +74,9 @@ class Probe:
         blocks = _block_lists(site) if skipping is Skipping.UNLISTED else None
         if blocks is None and skipping is Skipping.UNLISTED:
             skipping = Skipping.NONE
-        subject = Subject(site.whole_mask, site.axes, skipping, site.empty_rows == "nan", not site.unexpressed)
+        subject = Subject(
+            site.whole_mask, site.axes, skipping, site.empty_rows == "nan", site.sinks is not None, not site.unexpressed
+        )
         terms = sympy.Tuple(*subject.mask.terms, *site.axes)
         lengths = sympy.Tuple(terms, *(axis.size for axis in symbols_in(terms) if isinstance(axis, Axis)))
         leaves, symbols = leaves_in(terms), sorted(filter(is_size, symbols_in(lengths)), key=str)

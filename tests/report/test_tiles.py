@@ -64,6 +64,28 @@ def test_tiles_are_counted_as_on_the_dense_mask(name):
     assert not site.tiles.estimated
 
 
+@pytest.mark.parametrize("kernel", ["cpu_flash", "sliced_sdpa"])
+@pytest.mark.parametrize("fill", [-math.inf, LOWEST, -1e4])
+def test_many_small_masks_are_counted_together_as_they_are_apart(fill, kernel, monkeypatch):
+    i = torch.arange(150)
+    visible = (i <= i[:, None]) & (i >= torch.randint(120, (12, 3, 1, 1)))
+    inputs = *qkv(150, batch=12, heads=3, size=8), torch.where(visible, 0, fill)
+    with monkeypatch.context() as patch:
+        patch.delattr(measure, "TileSorter")
+        together = explained(lambda *x: sdpa(*x), *inputs, kernels=[kernel])
+    monkeypatch.setattr(measure, "_MANY_SLICES", 36)
+    assert together.tiles.hidden
+    assert together.tiles == explained(lambda *x: sdpa(*x), *inputs, kernels=[kernel]).tiles
+
+
+def test_a_sink_keeps_an_empty_row_skipped():
+    def attend(q, k, v, visible):
+        scores = torch.cat([(q @ k.mT).masked_fill(~visible, -1e4), q.new_zeros(2, 2, L, 1)], -1)
+        return scores.softmax(-1)[..., :-1] @ v
+
+    assert explained(attend, *operands(), torch.zeros(L, L, dtype=torch.bool)).skipped == 1
+
+
 @pytest.mark.parametrize("fill", [None, -math.inf, LOWEST, -1e4])
 def test_a_mask_that_is_an_input_is_read(fill):
     visible = torch.ones(200, L, dtype=torch.bool).tril(40) & PAD[:, None, None]
