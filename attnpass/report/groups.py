@@ -1,12 +1,13 @@
 """Repeated layers as one entry, and what the table and the page both say about it."""
 
 import itertools
+import math
 import re
 from dataclasses import dataclass
 
 from attnpass.report.sites import Report, SiteReport, Tiles
 
-_LAYER_NUMBER = re.compile(r"(?<![^._])\d+(?![^.])")
+_LAYER_NUMBER = re.compile(r"(?<![^._])(?:0|[1-9][0-9]*)(?![^.])")
 # The spelling already says so, and no change to the mask or the settings would help.
 _OBVIOUS = "The site is not a flex_attention call."
 _NO_GRAPH = (
@@ -37,8 +38,12 @@ class Group:
     def module(self) -> str:
         """Such as `layers.{0-3,5}.attn`."""
         paths = [site.source.module for site in self.sites]
-        numbers = iter(zip(*map(_LAYER_NUMBER.findall, paths), strict=True))
-        return _LAYER_NUMBER.sub(lambda _: _span(set(next(numbers))), paths[0])
+        found = {tuple(_LAYER_NUMBER.findall(path)) for path in paths}
+        numbers = [set(column) for column in zip(*found, strict=True)]
+        spans = map(_span, numbers)
+        # Stages of unequal depth: the ranges would also name layers that do not exist.
+        some = "some of " if math.prod(map(len, numbers)) > len(found) else ""
+        return some + _LAYER_NUMBER.sub(lambda _: next(spans), paths[0])
 
     @property
     def tiles(self) -> Tiles | None:

@@ -240,3 +240,12 @@ def test_the_source_is_the_users_line_or_else_the_librarys_layer(tmp_path, monke
     (ours,), (theirs,) = (attnpass.explain(x)(qkv()[0]).sites for x in (model, layer))
     assert (ours.source, ours.source.via) == (f"layer ({__file__}:{model.__code__.co_firstlineno + 1})", f"{file}:8")
     assert (theirs.source, theirs.source.via) == (f"{file}:8", "")
+
+
+def test_a_group_names_no_layer_that_does_not_exist():
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+    stages = torch.nn.Sequential(*(torch.nn.Sequential(*(Layer() for _ in range(depth))) for depth in (1, 3)))
+    assert "some of {0-1}.{0-2}" in attnpass.explain(stages)(torch.randn(1, 1, 8, 8)).table(200)
