@@ -52,12 +52,23 @@ def test_version(capsys):
         (["--case", "nothing"], "No case has 'nothing'.*bias order"),
         (["--compiler", "inducter"], "Did you mean 'inductor'"),
         (["--import", "absent.py"], "Cannot import absent.py"),
+        (["--import", "./kernels"], "Cannot import ./kernels"),
+        (["--timeout", "inf"], "timeout must be .* not inf"),
+        (["--timeout", "0"], "timeout must be .* not 0"),
     ],
 )
 def test_a_bad_argument_is_named(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["selfcheck", *arguments])
     assert re.search(message, capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("code", ["def broken(:", "1 / 0", "raise SystemExit(0)"])
+def test_an_import_that_fails_is_not_a_verdict(code, tmp_path, capsys):
+    (file := tmp_path / "mine.py").write_text(f"\n{code}\n")
+    with pytest.raises(SystemExit, match="2"):
+        main(["selfcheck", "--import", str(file)])
+    assert re.search(r"Cannot import .*mine.py(:|, line )2", capsys.readouterr().err)
 
 
 def test_selfcheck_tells_right_from_wrong_and_outlives_a_dead_process(capsys):

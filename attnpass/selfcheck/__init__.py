@@ -16,6 +16,7 @@ from attnpass.selfcheck.cells import Outcome, Verdict
 
 Results = Mapping[tuple[str, str], Outcome]  # by case and kernel
 _INTERRUPTED = 130
+_LONGEST_TIMEOUT = 1_000_000  # waiting on a pipe takes milliseconds in 32 bits
 
 
 def run(job: workers.Job, only_kernels: Sequence[str], only_cases: Sequence[str]) -> int:
@@ -28,6 +29,8 @@ def run(job: workers.Job, only_kernels: Sequence[str], only_cases: Sequence[str]
     for text in only_cases:
         if not any(text.lower() in case for case in CASES):
             raise ConfigError(f"No case has {text!r} in its name. The cases are: {'; '.join(CASES)}.")
+    if not 0 < job.timeout <= _LONGEST_TIMEOUT:
+        raise ConfigError(f"The timeout must be above 0 and at most {_LONGEST_TIMEOUT} seconds, not {job.timeout:g}.")
     config.checked({"compiler": job.compiler})
     cases = [case for case in CASES if not only_cases or any(text.lower() in case for text in only_cases)]
     cells = [(case, kernel) for case in cases for kernel in dict.fromkeys(only_kernels or kernels)]

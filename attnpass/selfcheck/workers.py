@@ -7,6 +7,7 @@ import os
 import runpy
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -36,8 +37,10 @@ def load(imports: Sequence[str]) -> None:
         sys.path.insert(0, os.path.dirname(os.path.abspath(name)) if is_file else os.getcwd())
         try:
             runpy.run_path(name) if is_file else importlib.import_module(name)
-        except (ImportError, OSError) as error:
-            raise ConfigError(f"Cannot import {name}: {error}") from error
+        except (Exception, SystemExit) as error:  # the exit status would otherwise read as the check's verdict
+            frames = [x for x in traceback.extract_tb(error.__traceback__) if x.name == "<module>"]
+            place = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+            raise ConfigError(f"Cannot import {name}: {type(error).__name__}: {error}{place}") from error
 
 
 def outcomes(job: Job, wanted: Sequence[Cell]) -> Iterator[tuple[Cell, Outcome]]:
