@@ -52,7 +52,8 @@ def _name(kind: str, known: Callable[[], Collection[str]]) -> Callable[[str, Any
 def _names(kind: str, known: Callable[[], Collection[str]]) -> Callable[[str, Any], tuple[str, ...]]:
     def check(option: str, value: Any) -> tuple[str, ...]:
         if not isinstance(value, list | tuple):
-            raise ConfigError(f"Option {option!r} takes a list of names, such as [{min(known())!r}], not {value!r}.")
+            example = value if isinstance(value, str) and value in known() else min(known())
+            raise ConfigError(f"Option {option!r} takes a list of names, such as [{example!r}], not {value!r}.")
         return tuple(_name(kind, known)(option, item) for item in value)
 
     return check

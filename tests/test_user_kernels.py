@@ -321,3 +321,14 @@ def test_a_bad_registration_is_an_error(function, options, message):
     attnpass.register_kernel(masked)
     with pytest.raises(attnpass.ConfigError, match=message):
         attnpass.register_kernel(function, **options)
+
+
+def test_a_callable_that_hides_its_parameters_is_told_so():
+    class Layer(torch.nn.Module):
+        def forward(self, query, key, value, scale):
+            return value
+
+    with pytest.raises(attnpass.ConfigError, match="hides its parameters"):
+        attnpass.register_kernel(Layer(), name="layer")
+    with pytest.raises(attnpass.ConfigError, match="You have registered: none"):
+        attnpass.unregister("layer")

@@ -117,7 +117,9 @@ def _features_of(name: str, function: Callable[..., Tensor]) -> tuple[str, ...]:
             f"The kernel {name!r} must take query, key, value, and by name any of {', '.join(FEATURES)}: {error}"
         ) from error
     if "scale" not in takes:
-        raise ConfigError(f"The kernel {name!r} needs a parameter named scale, the factor on Q.K.")
+        hidden = any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values())
+        hint = " A module, a custom op or a decorator hides its parameters: call it from a function that names them."
+        raise ConfigError(f"The kernel {name!r} needs a parameter named scale, the factor on Q.K.{hint * hidden}")
     return takes
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from attnpass import lowering
-from attnpass.errors import ConfigError, unknown_name
+from attnpass.errors import ConfigError
 from attnpass.extension import kernels
 from attnpass.extension.attention import Attention, EditableAttention
 from attnpass.extension.edits import Watch, innermost
@@ -72,7 +72,8 @@ def register_pass(function: Any = None, /, *, name: str | None = None) -> Any:
 def unregister(name: str) -> None:
     """Remove a pass or kernel of your own."""
     if name not in _registered:
-        raise unknown_name("registered pass or kernel", name, _registered)
+        yours = ", ".join(sorted(_registered)) or "none"
+        raise ConfigError(f"Unknown registered pass or kernel {name!r}. You have registered: {yours}.")
     for table in (_registered, PASSES, lowering.ADDED):
         table.pop(name, None)
     if len(PASSES) == len(BUILT_IN):
