@@ -1,4 +1,4 @@
-"""Hands the rewritten graph to the next compiler, and keeps Inductor's own attention patterns off it."""
+"""Hands the rewritten graph to the next compiler, and keeps off it what Inductor gets wrong."""
 
 import functools
 import hashlib
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from attnpass import compat
 from attnpass.compat.loops import split_only_evenly
@@ -44,6 +44,21 @@ def _lower_barriers(graph: Graph) -> None:
     for barrier in graph.find_nodes(op="call_function", target=_BARRIER):
         barrier.replace_all_uses_with(barrier.args[0])
         graph.erase_node(barrier)
+
+
+def _store_hashed_positions(graph: Graph) -> None:
+    """Inductor would multiply a C++ loop's counter by a hash's constant. That overflows, and the loop never ends."""
+    for product in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
+        positions, factor = product.args[:2]
+        if not (isinstance(positions, Node) and isinstance(factor, int) and abs(factor) >> 32):
+            continue
+        value = positions.meta["val"]
+        if isinstance(value, torch.Tensor) and value.is_cpu and value.dtype == torch.int64 and value.dim():
+            with graph.inserting_before(product):
+                stored = graph.call_function(torch.ops.attnpass.snapshot.default, (positions,))
+            with value.fake_mode:  # type: ignore[attr-defined]
+                stored.meta["val"] = value.new_empty(value.shape)
+            product.replace_input_with(positions, stored)
 
 
 @functools.cache
@@ -93,7 +108,7 @@ def next_compiler(config: Config, mode: str | None, target: Target, name: str | 
     before, after = "joint_custom_pre_pass", "joint_custom_post_pass"
     hooks = {
         before: Hook(*_users_hooks(before, config), _raise_barriers),
-        after: Hook(_lower_barriers, *_users_hooks(after, config)),
+        after: Hook(_lower_barriers, _store_hashed_positions, *_users_hooks(after, config)),
     }
     if target.after_decompositions:
         last = "post_grad_custom_post_pass"

@@ -243,3 +243,30 @@ def test_chunks_that_do_not_divide_the_length_survive_inductor(dynamic):
         return [sdpa(q, k, v, mask) for mask in masks], torch.arange(q.size(2) + 3) // 20
 
     check(attend, *qkv(150), torch.arange(10) % 3 == 0, compiler="inductor", dynamic=dynamic)
+
+
+def test_a_hash_of_the_positions_survives_inductor():
+    """Stock Inductor writes past the end of this mask."""
+
+    def attend(q, k, v):
+        i, j = positions(q, k)
+        return sdpa(q, k, v, i * 6364136223846793005 + j * 2862933555777941757 > 0)
+
+    check(attend, *qkv(130, 65), compiler="inductor")
+
+
+@pytest.mark.parametrize("kernel", ["cpu_flash", "sliced_sdpa"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("value_size", [64, 32])
+def test_16_bit_gradients_are_as_accurate_as_eagers_when_v_has_a_mean(kernel, dtype, value_size):
+    """With another size for V, eager computes in float32 and is far more accurate than its fused kernel."""
+
+    def attend(q, k, v):
+        return sdpa(q, k, v, is_causal=True)
+
+    q, k, v = qkv(256, size=64, value_size=value_size, batch=1)
+    inputs = [x.to(dtype).requires_grad_() for x in (q, k, v + 5)]
+    exacts = with_gradients(lambda *x: attend(*x).to(dtype), *(x.double() for x in inputs))[1]
+    gradients = (with_gradients(f, *inputs)[1] for f in (Compiled(attend, kernels=[kernel]), attend))
+    for ours, eagers, exact in zip(*gradients, exacts, strict=True):
+        assert (ours - exact).norm() <= 2 * (eagers - exact).norm()

@@ -26,7 +26,7 @@ _MAX_PROGRAM_DEPTH = 32  # kMaxDepth in csrc/plan.h
 
 
 class Flag(enum.IntFlag):
-    """csrc/ops.cpp has the same bits, but for the last."""
+    """csrc/ops.cpp has the same bits, but for MERGED_STATISTICS."""
 
     HIDDEN_ADDS_SCORE = 1
     HIDDEN_ADDS_BIAS = 2
@@ -36,6 +36,7 @@ class Flag(enum.IntFlag):
     FLOAT16_SCORES = 32
     TOKEN_MAJOR = 64  # lay the output out as [batch, query, head, feature]
     MERGED_STATISTICS = 128
+    WIDE_OUTPUT = 256  # float32, whatever the operands are
 
 
 @dataclass(frozen=True)

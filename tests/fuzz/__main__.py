@@ -4,6 +4,7 @@ import argparse
 import collections
 import faulthandler
 import itertools
+import sys
 import time
 import traceback
 import warnings
@@ -17,9 +18,11 @@ parser.add_argument("--first-seed", type=int, default=1000)
 parser.add_argument("--compiler", default="eager")
 arguments = parser.parse_args()
 warnings.filterwarnings("ignore", module="torch|tests")
+faulthandler.enable()
 
 outcomes, deadline = collections.Counter(), time.monotonic() + 60 * arguments.minutes
 for seed in itertools.count(arguments.first_seed):
+    print(f"seed {seed}", end="\r", file=sys.stderr)  # what is left on the screen after a crash
     faulthandler.dump_traceback_later(120, exit=True)  # a hang is a finding too
     try:
         outcomes[run_seed(seed, arguments.compiler)] += 1

@@ -126,6 +126,8 @@ def random_case(seed, paired=False):
         bias = bias.masked_fill(
             torch.rand(bias.shape) < rng.choice([0, 0.3, 0.95]), rng.choice([-math.inf, LOWEST, -1500])
         )
+    if not paired and seed % 5 == 0:
+        flags |= Flag.WIDE_OUTPUT
     tensors = [
         strided(rng, batch, shape[1], queries, size, dtype=dtype, tidy=paired),
         strided(rng, batch, kv_heads, keys, size, dtype=dtype, tidy=paired),

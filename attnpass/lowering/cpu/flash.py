@@ -2,6 +2,7 @@
 
 import platform
 import sys
+from dataclasses import replace
 
 import torch
 
@@ -43,6 +44,8 @@ def emit(site: Site, emitter: Emitter) -> Attended:
     op = ops.reusable_plan if reusable else ops.plan
     plan = planned.shared_plan(site, emitter, inputs, op, reusable) if inputs.code or inputs.bias else None
     seed = call(torch.randint, 1 << 62, (1,), device="cpu") if site.dropout else None
+    # Backward reads the output, and its rounding shows in the gradients. Of eager's ways only the fused one shares that.
+    wide = site.differentiable and site.dtype.itemsize == 2 and not site.merged_statistics
     results = call(
         ops.attend_differentiable if site.differentiable else ops.attend,
         *(emitter.whole(x.term, x.axes) for x in (site.query, site.key, site.value)),
@@ -54,9 +57,10 @@ def emit(site: Site, emitter: Emitter) -> Attended:
         site.softcap,
         site.mask.fill,
         site.dropout,
-        planned.flags(site, inputs),
+        planned.flags(site, inputs) | (planned.Flag.WIDE_OUTPUT.value if wide else 0),
     )
-    return planned.attended(site, emitter, results)
+    attended = planned.attended(site, emitter, results)
+    return replace(attended, out=emitter.builder.cast(attended.out, site.dtype))
 
 
 CPU_FLASH = Kernel(

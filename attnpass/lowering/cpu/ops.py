@@ -61,7 +61,8 @@ def _rows(query: Tensor) -> Tensor:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return empty_heads(query, value.size(3), rest[-1]), _rows(query), _rows(query)
+    out = empty_heads(query, value.size(3), rest[-1])
+    return out.float() if rest[-1] & Flag.WIDE_OUTPUT else out, _rows(query), _rows(query)
 
 
 torch.library.register_fake(attend, _attend, lib=_library)

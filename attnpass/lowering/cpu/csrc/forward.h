@@ -47,8 +47,10 @@ class Forward : QueryBlock {
   }
 
  private:
+  // Pairs round the weights, which only an output that is rounded as well can afford.
   static bool takes_pairs(const Problem& p) {
-    return Pairs::kUsed && p.query.has_pairs(p.key_size) && p.key.has_pairs(p.key_size) && p.value.has_pairs(p.value_size);
+    return Pairs::kUsed && p.out.dtype == Dtype::kBFloat16 && p.query.has_pairs(p.key_size) &&
+           p.key.has_pairs(p.key_size) && p.value.has_pairs(p.value_size);
   }
 
   void attend(Mode mode) {

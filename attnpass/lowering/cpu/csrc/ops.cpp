@@ -17,6 +17,7 @@ enum Flag : int64_t {
   kBFloat16Scores = 16,
   kFloat16Scores = 32,
   kTokenMajor = 64,
+  kWideOutput = 256,
 };
 
 // A bias by distance holds one entry per value of query - key, from the lowest up.
@@ -71,9 +72,11 @@ Strided row_view(const char* name, const Tensor& rows, const Problem& p) {
 
 Tensor empty_rows(const Problem& p) { return at::empty({p.batches, p.heads, p.queries}, at::kFloat); }
 
-Tensor empty_heads(const Problem& p, int64_t size, const Tensor& like, int64_t flags) {
-  if (flags & kTokenMajor) return at::empty({p.batches, p.queries, p.heads, size}, like.options()).transpose(1, 2);
-  return at::empty({p.batches, p.heads, p.queries, size}, like.options());
+at::ScalarType output_type(const Tensor& query, int64_t flags) { return flags & kWideOutput ? at::kFloat : query.scalar_type(); }
+
+Tensor empty_heads(const Problem& p, int64_t size, at::ScalarType type, int64_t flags) {
+  if (flags & kTokenMajor) return at::empty({p.batches, p.queries, p.heads, size}, type).transpose(1, 2);
+  return at::empty({p.batches, p.heads, p.queries, size}, type);
 }
 
 std::tuple<Tensor, Tensor, Tensor> attend(const Tensor& query, const Tensor& key, const Tensor& value,
@@ -81,7 +84,8 @@ std::tuple<Tensor, Tensor, Tensor> attend(const Tensor& query, const Tensor& key
                                           const MaybeTensor& seed, double scale, double softcap, double fill,
                                           double dropout, int64_t flags) {
   Problem p = checked_problem(query, key, value, bias, sinks, plan, seed, scale, softcap, fill, dropout, flags);
-  const Tensor out = empty_heads(p, p.value_size, query, flags), row_max = empty_rows(p), row_log_sum = empty_rows(p);
+  const Tensor out = empty_heads(p, p.value_size, output_type(query, flags), flags);
+  const Tensor row_max = empty_rows(p), row_log_sum = empty_rows(p);
   p.out = view("out", out, out.sizes());
   p.row_max = row_view("row_max", row_max, p);
   p.row_log_sum = row_view("row_log_sum", row_log_sum, p);
@@ -103,7 +107,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> attend_backward(
     double softcap, double fill, double dropout, int64_t flags) {
   Problem p = checked_problem(query, key, value, bias, sinks, plan, seed, scale, softcap, fill, dropout, flags);
   const at::ScalarType type = query.scalar_type();
-  p.out = view("out", typed("out", out, type), {p.batches, p.heads, p.queries, p.value_size});
+  p.out = view("out", typed("out", out, output_type(query, flags)), {p.batches, p.heads, p.queries, p.value_size});
   p.row_max = row_view("row_max", row_max, p);
   p.row_log_sum = row_view("row_log_sum", row_log_sum, p);
   TORCH_CHECK(given(bias) || !wants_bias, "attnpass: there is no bias to differentiate");
@@ -112,13 +116,13 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> attend_backward(
   const int64_t owners = p.batches * p.kv_heads, group = p.heads / p.kv_heads, blocks = p.blocks();
   const int64_t wanted = wants_bias || !owners ? 1 : ceil_div(thread_count(), owners);
   const int64_t shares = std::max<int64_t>(1, std::min({wanted, group * blocks, int64_t{16}}));
-  const Tensor grad_query = empty_heads(p, p.key_size, query, flags), row_dot = empty_rows(p);
+  const Tensor grad_query = empty_heads(p, p.key_size, type, flags), row_dot = empty_rows(p);
   const Tensor grad_key = at::empty({shares * p.batches, p.kv_heads, p.keys, p.key_size}, at::kFloat);
   const Tensor grad_value = at::empty({shares * p.batches, p.kv_heads, p.keys, p.value_size}, at::kFloat);
   const Tensor grad_bias =
       wants_bias ? at::zeros({p.batches, p.heads, bias->size(2), bias->size(3)}, at::kFloat) : at::empty({0}, at::kFloat);
   Gradients grad;
-  grad.out = view("grad_out", typed("grad_out", grad_out, type), out.sizes());
+  grad.out = view("grad_out", typed("grad_out", grad_out, out.scalar_type()), out.sizes());
   if (given(grad_lse)) grad.log_sum_exp = row_view("grad_lse", *grad_lse, p);
   grad.query = view("grad_query", grad_query, grad_query.sizes());
   grad.key = view("grad_key", grad_key, grad_key.sizes());
