@@ -44,7 +44,7 @@ def emit(site: Site, emitter: Emitter) -> Attended:
     op = ops.reusable_plan if reusable else ops.plan
     plan = planned.shared_plan(site, emitter, inputs, op, reusable) if inputs.code or inputs.bias else None
     seed = call(torch.randint, 1 << 62, (1,), device="cpu") if site.dropout else None
-    # Backward reads the output, and its rounding shows in the gradients. Of eager's ways only the fused one shares that.
+    # Backward reads the output, whose rounding shows in the gradients. Only eager's fused kernel does the same.
     wide = site.differentiable and site.dtype.itemsize == 2 and not site.merged_statistics
     results = call(
         ops.attend_differentiable if site.differentiable else ops.attend,
