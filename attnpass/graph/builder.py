@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import sympy
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from attnpass import compat
 from attnpass.errors import Declined
@@ -63,6 +64,16 @@ class Builder:
         )
         node.meta.update({key: self.anchor.meta[key] for key in _INHERITED_META if key in self.anchor.meta})
         node.meta["example_value"] = value
+        self._added.append(node)
+        return node
+
+    def subgraph(self, prefix: str, body: GraphModule) -> Node:
+        """Add the node that names `body`, for a higher-order operator."""
+        module = self.index.module
+        name = next(name for n in itertools.count() if not hasattr(module, name := f"{prefix}_{n}"))
+        module.add_submodule(name, body)
+        node = self.graph.get_attr(name)
+        node.meta["example_value"] = body
         self._added.append(node)
         return node
 

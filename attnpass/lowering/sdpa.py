@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from attnpass import compat
 from attnpass.errors import Declined
+from attnpass.graph.nodes import example, shape_of
 from attnpass.lowering.kernel import Attended, Kernel
 from attnpass.masks import algebra
 from attnpass.masks.emit import Emitter
@@ -46,14 +48,14 @@ def emit(site: Site, emitter: Emitter) -> Attended | None:
         return None
     mask = site.mask if site.mask.is_empty else site.whole_mask
     call = emitter.call
-    query, key, value = (emitter.whole(x.term, x.axes) for x in (site.query, *_keys_and_values(site, mask)))
+    query, key, value = operands(site, mask, emitter)
     poisoned = None
     if not mask.adds_score and mask.keep is not TRUE:
-        key, poisoned = _without_bad_keys(key, site, mask, emitter)
+        key, poisoned = without_bad_keys(key, site, mask, emitter)
     added = None if mask.is_empty else emitter.tensor(_mask_term(site, mask), site.axes)
     options = {"dropout_p": site.dropout, "is_causal": site.causal and added is None, "scale": site.scale}
-    grouped = _shares_heads(site, mask) and site.key.axes[1] != site.axes.head
-    out = call(F.scaled_dot_product_attention, query, key, value, added, **options, enable_gqa=grouped)
+    given = None if added is None else along_keys(added, site, emitter)
+    out = call(F.scaled_dot_product_attention, query, key, value, given, **options, enable_gqa=groups(site, mask))
     if _overwrites_finitely(mask):
         seen = call(torch.any, emitter.tensor(mask.keep, site.axes), -1, keepdim=True)
         out = call(torch.where, seen, out, call(torch.mean, value, -2, keepdim=True))
@@ -79,9 +81,38 @@ def _shares_heads(site: Site, mask: Mask) -> bool:
     return site.target != "cuda" or (mask.is_empty and site.dtype.itemsize == 2)
 
 
-def _keys_and_values(site: Site, mask: Mask) -> list[Operand]:
+def groups(site: Site, mask: Mask) -> bool:
+    """SDPA's `enable_gqa`."""
+    return _shares_heads(site, mask) and site.key.axes[1] != site.axes.head
+
+
+def operands(site: Site, mask: Mask, emitter: Emitter) -> list[Node]:
+    keys_and_values = [site.key, site.value] if _shares_heads(site, mask) else repeated_heads(site)
+    nodes = [emitter.whole(x.term, x.axes) for x in (site.query, *keys_and_values)]
+    return [with_adjacent_features(node, emitter) for node in nodes] if site.target == "cuda" else nodes
+
+
+def with_adjacent_features(node: Node, emitter: Emitter) -> Node:
+    """Every fused kernel of CUDA needs a last stride of 1."""
+    if compat.size_expr(example(node).stride(-1)) == 1:
+        return node
+    return emitter.call("clone", node, memory_format=torch.contiguous_format)
+
+
+def along_keys(mask: Node, site: Site, emitter: Emitter) -> Node:
+    """On CUDA that goes for the mask too, which therefore cannot broadcast along the keys."""
+    if site.target != "cuda":
+        return mask
+    shape = (*shape_of(example(mask))[:-1], site.axes.key.size)
+    return emitter.builder.shared(
+        (along_keys, mask, shape), lambda: with_adjacent_features(emitter.builder.expand(mask, shape), emitter)
+    )
+
+
+def repeated_heads(site: Site) -> list[Operand]:
+    """K and V with a head for each head of Q."""
     head, kv_head = site.axes.head, site.key.axes[1]
-    if _shares_heads(site, mask) or head == kv_head:
+    if head == kv_head:
         return [site.key, site.value]
     group = algebra.floor_div(head.size, kv_head.size)
     repeated = {kv_head: algebra.floor_div(head, group)}
@@ -91,11 +122,14 @@ def _keys_and_values(site: Site, mask: Mask) -> list[Operand]:
     ]
 
 
-def _without_bad_keys(key: Node, site: Site, mask: Mask, emitter: Emitter) -> tuple[Node, Node]:
+def without_bad_keys(key: Node, site: Site, mask: Mask, emitter: Emitter) -> tuple[Node, Node]:
     """Overwriting hides a NaN in K and adding does not. Returns K without such rows, and the queries that see one."""
-    call = emitter.call
-    bad = call(torch.any, call(torch.isnan, key), -1, keepdim=True)
-    seen = call(torch.logical_and, emitter.tensor(mask.keep, site.axes), call("transpose", bad, -1, -2))
+    call, keep = emitter.call, emitter.tensor(mask.keep, site.axes)
+    is_unused = call(torch.logical_not, call("unsqueeze", call(torch.any, keep, -2), -1))
+    # An infinite key that some query sees need not give NaN, so it stays.
+    is_bad = call(torch.logical_or, call(torch.isnan, key), call(torch.logical_and, call(torch.isinf, key), is_unused))
+    bad = call(torch.any, is_bad, -1, keepdim=True)
+    seen = call(torch.logical_and, keep, call("transpose", bad, -1, -2))
     return call("masked_fill", key, bad, 0), call(torch.any, seen, -1, keepdim=True)
 
 

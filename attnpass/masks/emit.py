@@ -66,10 +66,14 @@ class Emitter:
 
     def tensor(self, term: Term, axes: Axes) -> Node:
         """Integers come out as int64. Equal terms share their nodes across the graph."""
-        leaves = tuple(self.lifter.node_of(leaf, self.builder) for leaf in leaves_in(term))
+        leaves = self.leaf_nodes(term)
         differentiable = self.builder.differentiable and float_dtype(term) is not None
         key = (term, tuple(axis if axis in axes_in(term) else None for axis in axes), leaves)
         return self.builder.shared((key, differentiable, self.builder.device), lambda: self._compute(term, axes))
+
+    def leaf_nodes(self, term: Term) -> tuple[Node, ...]:
+        """With the term, they tell one value from another."""
+        return tuple(self.lifter.node_of(leaf, self.builder) for leaf in leaves_in(term))
 
     def whole(self, term: Term, axes: Axes) -> Node:
         """The same, expanded to the full size of every axis."""
@@ -95,7 +99,7 @@ class Emitter:
         if isinstance(term, Holds):
             return self.tensor(term.subject, axes)
         if isinstance(term, Load | Op):
-            node = self._load(term, axes) if isinstance(term, Load) else self._op(term, axes)
+            node = self.load(term, axes) if isinstance(term, Load) else self._op(term, axes)
             return self.builder.cast(node, torch.int64) if pointwise.is_integer(example(node).dtype) else node
         if isinstance(term, NonNegative | IsZero):
             difference, strict = term.difference() if isinstance(term, NonNegative) else (term.subject, False)
@@ -122,7 +126,8 @@ class Emitter:
         # The cast undoes what autocast may do at the site, which is not where the op was written.
         return self.builder.cast(self.call(signature.op, *operands, **dict(signature.keywords)), signature.result)
 
-    def _load(self, load: Load, axes: Axes) -> Node:
+    def load(self, load: Load, axes: Axes) -> Node:
+        """In the leaf's own dtype, and as a view where that is possible."""
         if (split := axis_split(load, axes)) is not None:
             axis, outer, inner = split
             position = axes.index(axis)

@@ -9,8 +9,9 @@ import torch
 from torch.fx import Node
 
 from attnpass.graph.nodes import example
+from attnpass.lowering import empty_rows
 from attnpass.lowering.kernel import Attended, Kernel
-from attnpass.lowering.npu import empty_rows, ops, vendor
+from attnpass.lowering.npu import ops, vendor
 from attnpass.lowering.npu.operands import emit_operands, extent, heads_first, layout_of
 from attnpass.lowering.npu.reading import SWALLOWING_FILL, check_table_for_flex, read, static_window
 from attnpass.masks.emit import Emitter
@@ -48,7 +49,7 @@ def emit(site: Site, emitter: Emitter) -> Attended:
         options["keep_prob"] = 1 - site.dropout
     results = call(vendor.forward_op(), query, key, value, site.axes.head.size, layout, **options)
     out = heads_first(emitter.builder.cast(call(operator.getitem, results, 0), site.dtype), emitter, layout)
-    return Attended(out if seen is None else empty_rows.restored(out, seen, site, reading, emitter))
+    return Attended(out if seen is None else empty_rows.restored(out, seen, site, reading.averages_empty_rows, emitter))
 
 
 def _mask_shape(site: Site, keep: Term) -> tuple[sympy.Expr, ...]:

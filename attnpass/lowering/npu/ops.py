@@ -6,19 +6,17 @@ import torch
 from torch import Tensor
 
 from attnpass.lowering.npu import vendor
-from attnpass.lowering.npu.plan import make_plan, plan_size, schedule_of, seen_shape
-from attnpass.lowering.npu.schedule import Schedule, Sizes, statistics_size
+from attnpass.lowering.npu.schedule import Schedule, statistics_size
+from attnpass.lowering.npu.sequences import FusionSequences
+from attnpass.lowering.varlen.plan import SCHEMA, Planner, Sizes, fake_plan
 from attnpass.reuse import reusable
 
 _PROBLEM = "Tensor query, Tensor key, Tensor value, Tensor plan, Tensor? table, str layout, float scale"
+_planner = Planner(FusionSequences, Schedule.of, Schedule.whole)
 _library = torch.library.Library("attnpass", "FRAGMENT")
 # They read values on the host, which a captured device graph would not do again.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
-_library.define(
-    "npu_plan(Tensor[] fields, Tensor? listed, int[] block_shape, Tensor? table, SymInt[] sizes, Device device)"
-    " -> (Tensor, Tensor)",
-    tags=_TAGS,
-)
+_library.define(f"npu_plan{SCHEMA}", tags=_TAGS)
 _library.define(f"npu_attend({_PROBLEM}, bool for_backward) -> (Tensor, Tensor)", tags=_TAGS)
 _library.define(f"npu_attend_backward(Tensor grad, Tensor out, Tensor statistics, {_PROBLEM}) -> Tensor[]", tags=_TAGS)
 _library.define("npu_compressed_mask(Tensor like) -> Tensor")
@@ -36,7 +34,7 @@ def _compressed_mask(like: Tensor) -> Tensor:
 
 def _schedule(query: Tensor, key: Tensor, plan: Tensor, table: Tensor | None, layout: str) -> Schedule:
     tokens = layout.index("S")
-    return schedule_of(plan, table, Sizes(query.size(0), query.size(tokens), key.size(tokens)), query.device)
+    return _planner.schedule_of(plan, table, Sizes(query.size(0), query.size(tokens), key.size(tokens)), query.device)
 
 
 def _forward(
@@ -54,21 +52,9 @@ def _backward(grad: Tensor, out: Tensor, statistics: Tensor, *problem: Any) -> l
 
 
 _library.impl(compressed_mask, _compressed_mask, "CompositeImplicitAutograd")
-for _op, _kernel in ((plan, make_plan), (attend, _forward), (attend_backward, _backward)):
+for _op, _kernel in ((plan, _planner.plan), (attend, _forward), (attend_backward, _backward)):
     _library.impl(_op, _kernel, "CompositeExplicitAutograd")
-
-
-@torch.library.register_fake(plan, lib=_library)
-def _plan(
-    fields: list[Tensor],
-    listed: Tensor | None,
-    _: list[int],
-    table: Tensor | None,
-    sizes: list[int],
-    device: torch.device,
-) -> tuple[Tensor, Tensor]:
-    seen = torch.empty(seen_shape(Sizes(*sizes), table, listed), dtype=torch.bool, device=device)
-    return torch.empty(plan_size(Sizes(*sizes), listed), dtype=torch.int64, device="cpu"), seen
+torch.library.register_fake(plan, fake_plan, lib=_library)
 
 
 @torch.library.register_fake(attend, lib=_library)

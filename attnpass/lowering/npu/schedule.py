@@ -2,21 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from attnpass.lowering.npu import vendor
-from attnpass.lowering.npu.sequences import Group
 from attnpass.lowering.npu.vendor import BNSD, STATISTICS_WIDTH, TND
-
-
-class Sizes(NamedTuple):
-    batch: int
-    queries: int
-    keys: int
+from attnpass.lowering.varlen.plan import Sizes
+from attnpass.lowering.varlen.sequences import Group
 
 
 @dataclass(frozen=True)
@@ -71,7 +66,7 @@ class Call:
     options: dict[str, Any]
 
     @classmethod
-    def of(cls, group: Group, sizes: Sizes, device: torch.device) -> "Call":
+    def of(cls, group: Group[vendor.Window], sizes: Sizes, device: torch.device) -> "Call":
         options: dict[str, Any] = group.window.options
         if group.window.is_compressed:
             options["atten_mask"] = vendor.compressed_mask(device)
@@ -97,9 +92,12 @@ class Schedule:
     seen: Tensor | None = None  # set if a call also computes rows that have no key
 
     @classmethod
-    def whole(cls, keep: Tensor, sizes: Sizes) -> "Schedule":
+    def of(cls, groups: list[Group[vendor.Window]], sizes: Sizes, device: torch.device) -> "Schedule":
+        return cls([Call.of(group, sizes, device) for group in groups])
+
+    @classmethod
+    def whole(cls, keep: Tensor, seen: Tensor, sizes: Sizes) -> "Schedule":
         """One call with the mask itself, whose empty rows are opened."""
-        seen = keep.any(-1, keepdim=True)
         shape = vendor.legal_mask_shape(keep.shape, (sizes.batch, keep.size(1), sizes.queries, sizes.keys))
         blocked = (keep.logical_not() & seen).expand(shape).contiguous()
         return cls([Call(_ALL_TOKENS, _ALL_TOKENS, {"atten_mask": blocked, **vendor.GIVEN_MASK.options})], seen)

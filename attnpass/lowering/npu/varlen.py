@@ -1,27 +1,17 @@
 """Fusion attention on the visible keys only, by a plan that is made from the mask's values once per call."""
 
-import contextlib
 import operator
-from collections.abc import Iterator
-
-import sympy
-import torch
-from sympy.logic.boolalg import Boolean
-from torch.fx import Node
 
 from attnpass.errors import Declined
-from attnpass.graph.builder import Builder
-from attnpass.lowering.identity import identity
+from attnpass.lowering import empty_rows
 from attnpass.lowering.kernel import Attended, Kernel
-from attnpass.lowering.npu import empty_rows, ops
+from attnpass.lowering.npu import ops
 from attnpass.lowering.npu.operands import emit_operands, extent, heads_first, layout_of
 from attnpass.lowering.npu.reading import check_table_for_flex, read, static_window
-from attnpass.lowering.planned import kept_for_backward
-from attnpass.masks import algebra
-from attnpass.masks.describe import band
+from attnpass.lowering.varlen.nodes import has_outline, shared_plan
 from attnpass.masks.emit import Emitter
-from attnpass.masks.terms import ZERO, Axis, BlockTable, Floor, Holds, IsZero, Load, Term, axes_in, leaves_in
-from attnpass.site import Axes, Site
+from attnpass.masks.terms import leaves_in
+from attnpass.site import Site
 
 
 def check(site: Site, requested: bool) -> None:
@@ -32,100 +22,22 @@ def check(site: Site, requested: bool) -> None:
         raise Declined("There is no mask that needs a plan.")
     if site.dropout:
         raise Declined("A planned call does not keep the dropout seed for backward.")
-    if requested or _outline_terms(_without_blocks(reading.keep)[0], site.axes) is not None:
+    if requested or has_outline(reading.keep, site.axes):
         return
     if not leaves_in(reading.keep):
         raise Declined("The mask is a fixed pattern, so a look at its values is not worth a host sync.")
     check_table_for_flex(site, extent(reading.keep, site.axes))
 
 
-def _without_blocks(keep: Boolean) -> tuple[Boolean, Load | None]:
-    """The rest of the mask, and the look-up in a BlockMask's list if that is one of its conditions."""
-    tests = algebra.conjuncts(keep)
-    for test in tests:
-        load = test.subject if isinstance(test, Holds) else None
-        is_listing = isinstance(load, Load) and isinstance(load.leaf, BlockTable)
-        if (
-            load is not None
-            and is_listing
-            and all(isinstance(x, Floor) and x.args[1].is_Integer for x in load.indices[2:])
-        ):
-            return algebra.all_of(other for other in tests if other is not test), load
-    return keep, None
-
-
-def _listed_blocks(load: Load, axes: Axes, emitter: Emitter) -> Node:
-    grid = Axis("block_row", load.leaf.shape[2]), Axis("block_column", load.leaf.shape[3])
-    return emitter.tensor(Load(load.leaf, *load.indices[:2], *(axis.value for axis in grid)), (*axes[:2], *grid))
-
-
-def _outline_terms(keep: Boolean, axes: Axes) -> tuple[Term, ...] | None:
-    """The fields of an Outline, if the mask is no more than a band, padding and one set of documents."""
-    query, key = axes.query, axes.key
-    if axes.head in axes_in(keep):
-        return None
-    behind, ahead, others = band(keep, query, key)
-    mixed = [test for test in others if {query, key} <= axes_in(test)]
-    query_ids = key_ids = ZERO
-    if mixed:
-        parts = algebra.summands(mixed[0].subject) if len(mixed) == 1 and isinstance(mixed[0], IsZero) else None
-        if parts is None or any({query, key} <= axes_in(part) for part in parts):
-            return None
-        key_ids = sympy.Add(*(part for part in parts if key in axes_in(part)))
-        query_ids = algebra.expanded(key_ids - mixed[0].subject)
-    live_keys = algebra.all_of(test for test in others if query not in axes_in(test))
-    live_queries = algebra.all_of(test for test in others if query in axes_in(test) and test not in mixed)
-    first = ZERO if behind is None else algebra.expanded(query.value - behind)
-    last = key.size - 1 if ahead is None else algebra.expanded(query.value + ahead)
-    return first, algebra.where(live_queries, last, sympy.S.NegativeOne), query_ids, key_ids, live_keys
-
-
 def emit(site: Site, emitter: Emitter) -> Attended:
     reading, layout, call = read(site), layout_of(site), emitter.call
     operands = emit_operands(site, emitter, layout, reading.dtype)
-    plan, seen, table = _shared_plan(site, reading.keep, emitter)
+    plan, seen, table = shared_plan(site, reading.keep, emitter, ops.reusable_plan)
     results = call(ops.attend, *operands, plan, table, layout, site.scale, site.differentiable)
     out = heads_first(call(operator.getitem, results, 0), emitter, layout)
-    if empty_rows.are_zero(site, reading):
+    if site.empty_rows == "zero" and not reading.averages_empty_rows:
         return Attended(out)
-    return Attended(empty_rows.restored(out, seen, site, reading, emitter))
-
-
-def _shared_plan(site: Site, keep: Boolean, emitter: Emitter) -> tuple[Node, Node, Node | None]:
-    """(the plan, which rows have a key, the whole mask if it has no outline). Equal masks get the same nodes."""
-    axes, builder, call = site.axes, emitter.builder, emitter.call
-    sizes, device = (axes.batch.size, axes.query.size, axes.key.size), builder.device
-    fields: tuple[Node, ...] = ()
-    table, listed, block_shape = None, None, []
-    rest, blocks = _without_blocks(keep)
-    if (terms := _outline_terms(rest, axes)) is not None:
-        if blocks is not None:
-            listed, block_shape = _listed_blocks(blocks, axes, emitter), [int(x.args[1]) for x in blocks.indices[2:]]
-        # A mask that reads no data is outlined on the host, which then has nothing to wait for.
-        with _building_on(device if leaves_in(keep) else torch.device("cpu"), builder):
-            fields = tuple(
-                emitter.tensor(term, (axes.batch, axis))
-                for term, axis in zip(terms, [axes.query] * 3 + [axes.key] * 2, strict=True)
-            )
-    else:
-        table = emitter.tensor(keep, axes)
-
-    def plan() -> tuple[Node, Node]:
-        arguments = list(fields), listed, block_shape, table, list(sizes), device
-        results = call(ops.reusable_plan, *identity([keep], emitter), *arguments)
-        return call(operator.getitem, results, 0), call(operator.getitem, results, 1)
-
-    planned = builder.shared((ops.plan, fields, listed, *block_shape, table, sizes, device), plan)
-    return *planned, None if table is None else kept_for_backward(table, site, emitter)
-
-
-@contextlib.contextmanager
-def _building_on(device: torch.device, builder: Builder) -> Iterator[None]:
-    before, builder.device = builder.device, device
-    try:
-        yield
-    finally:
-        builder.device = before
+    return Attended(empty_rows.restored(out, seen, site, reading.averages_empty_rows, emitter))
 
 
 NPU_FUSION_VARLEN = Kernel(

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attnpass.lowering.npu import ops
-from attnpass.lowering.npu.outline import Outline
+from attnpass.lowering.varlen.outline import Outline
 from tests.harness import assert_same, padding, qkv, with_gradients
 from tests.npu.on_device.runs import Run, moved
 

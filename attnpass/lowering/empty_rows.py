@@ -1,23 +1,21 @@
-"""Eager's value for rows without a visible key. The vendor documents none, so the kernel never gets such a row."""
+"""Eager's value for rows without a visible key, for kernels that have none of their own or the wrong one."""
 
 import math
 
 import torch
 from torch.fx import Node
 
-from attnpass.lowering.npu.reading import Reading
 from attnpass.masks import algebra
 from attnpass.masks.emit import Emitter
 from attnpass.site import Site
 
 
-def are_zero(site: Site, reading: Reading) -> bool:
-    return site.empty_rows == "zero" and not reading.averages_empty_rows
+def restored(out: Node, seen: Node, site: Site, averages: bool, emitter: Emitter) -> Node:
+    """`out` where `seen` says that the row has a key. Both are [batch, head, query, feature], or broadcast to it.
 
-
-def restored(out: Node, seen: Node, site: Site, reading: Reading, emitter: Emitter) -> Node:
-    """`out` where `seen` says that the row has a key. Both are [batch, head, query, feature], or broadcast to it."""
-    if reading.averages_empty_rows:
+    With `averages` the fill is finite and swallows the scores, so the other rows weigh all keys alike.
+    """
+    if averages:
         return emitter.call(torch.where, seen, out, _average(site, emitter))
     return emitter.call(torch.where, seen, out, 0.0 if site.empty_rows == "zero" else math.nan)
 
@@ -30,8 +28,9 @@ def _average(site: Site, emitter: Emitter) -> Node:
         return _for_each_query_head(mean, site, emitter)
     # The fill swallows the scores but not their gradient, which is that of Q K^T (V - mean) * scale / keys.
     # Both products below are zero in value, carry that gradient, and are linear in the number of tokens.
-    query, key = (builder.cast(emitter.whole(x.term, x.axes), torch.float32) for x in (site.query, site.key))
-    centred = builder.cast(call("detach", call(torch.sub, value, mean)), torch.float32)
+    wide = torch.promote_types(site.dtype, torch.float32)
+    query, key = (builder.cast(emitter.whole(x.term, x.axes), wide) for x in (site.query, site.key))
+    centred = builder.cast(call("detach", call(torch.sub, value, mean)), wide)
     centred = call(torch.div, call(torch.mul, centred, site.scale), site.axes.key.size)
     fixed_query, fixed_key = call("detach", query), call("detach", key)
     result = _for_each_query_head(mean, site, emitter)

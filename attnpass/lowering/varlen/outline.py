@@ -7,6 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """A plain copy to a CUDA device would wait for everything that the device has queued."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 class Outline(NamedTuple):
     """A query sees the live keys from `first` to `last` that have its id. Each field is [batch, tokens]."""
 
@@ -38,7 +43,7 @@ class Outline(NamedTuple):
         return torch.cat([field.long().expand(batch, width) for field, width in fields], dim=1).flatten()
 
     def table(self, device: torch.device) -> Tensor:
-        first, last, query_ids, key_ids, live_keys = (field.to(device) for field in self)
+        first, last, query_ids, key_ids, live_keys = (sent(field, device) for field in self)
         position = torch.arange(live_keys.size(1), device=device)
         keep = (first[..., None] <= position) & (position <= last[..., None]) & live_keys.bool()[:, None]
         return (keep & (query_ids[..., None] == key_ids[:, None]))[:, None]
@@ -60,5 +65,5 @@ class Blocks(NamedTuple):
         return hidden_before[*rows, first // self.keys].equal(hidden_before[*rows, last // self.keys + 1])
 
     def table(self, queries: int, keys: int, device: torch.device) -> Tensor:
-        rows = self.listed.to(device).index_select(2, torch.arange(queries, device=device) // self.queries)
+        rows = sent(self.listed, device).index_select(2, torch.arange(queries, device=device) // self.queries)
         return rows.index_select(3, torch.arange(keys, device=device) // self.keys)

@@ -1,0 +1,49 @@
+"""What the CUDA kernels can take, and which of them must be asked for."""
+
+import sympy
+import torch
+
+from attnpass.compat import cuda
+from attnpass.errors import Declined
+from attnpass.site import Site
+
+FLASH_DTYPES = (torch.float16, torch.bfloat16)
+MAX_HEAD_SIZE = 256
+_HEAD_SIZE_STEP = 8
+_MAX_HEAD_SIZE_IN_SMALL_MEMORY = 192  # for flash backward, on chips with less shared memory than an A100
+
+
+def require_request(name: str, requested: bool) -> None:
+    """The last check of a kernel that is off by default, so that a preview shows whether it would take the site."""
+    if not requested:
+        raise Declined(f'It would take this site, but has never run on a GPU. Ask for it with kernels=["{name}"].')
+
+
+def check_flash(site: Site) -> None:
+    """Raises Declined unless the flash kernel takes Q, K and V."""
+    size, fake = site.query.axes[3].size, site.result
+    if site.unexpressed:
+        raise Declined(site.unexpressed)
+    if site.softcap or site.sinks is not None or site.wants_statistics:
+        raise Declined("The flash kernel is not used for a softcap, sinks or log-sum-exp.")
+    if site.dtype not in FLASH_DTYPES:
+        raise Declined(f"The flash kernel takes float16 and bfloat16, not {site.dtype}.")
+    if not site.scale > 0:
+        raise Declined("The flash kernel needs a positive scale.")
+    if not site.lifter.index.modes[site.anchor].allows_flash:
+        raise Declined("The program has switched the flash kernel off.")
+    if not cuda.guard(sympy.Eq(site.value.axes[3].size, size), fake):
+        raise Declined("The flash kernel needs K and V of one head size.")
+    if not (cuda.divides(_HEAD_SIZE_STEP, size, fake) and cuda.guard(sympy.Le(size, MAX_HEAD_SIZE), fake)):
+        raise Declined(f"The flash kernel needs a head size that is a multiple of 8, up to {MAX_HEAD_SIZE}.")
+    if fake.device.type == "cuda" and torch.cuda.is_available():  # a preview has no chip to ask
+        _check_chip(site)
+
+
+def _check_chip(site: Site) -> None:
+    chip = torch.cuda.get_device_capability(site.result.device)
+    if torch.version.hip or chip < (8, 0) or not torch.backends.cuda.is_flash_attention_available():
+        raise Declined("The flash kernel needs an NVIDIA GPU from Ampere on, and a torch that was built with it.")
+    large = sympy.Gt(site.query.axes[3].size, _MAX_HEAD_SIZE_IN_SMALL_MEMORY)
+    if site.differentiable and chip not in ((8, 0), (9, 0), (10, 0)) and cuda.guard(large, site.result):
+        raise Declined(f"On this GPU flash has gradients for head sizes up to {_MAX_HEAD_SIZE_IN_SMALL_MEMORY}.")
