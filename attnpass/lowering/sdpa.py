@@ -129,8 +129,9 @@ def without_bad_keys(key: Node, site: Site, mask: Mask, emitter: Emitter) -> tup
     # An infinite key that some query sees need not give NaN, so it stays.
     is_bad = call(torch.logical_or, call(torch.isnan, key), call(torch.logical_and, call(torch.isinf, key), is_unused))
     bad = call(torch.any, is_bad, -1, keepdim=True)
-    seen = call(torch.logical_and, keep, call("transpose", bad, -1, -2))
-    return call("masked_fill", key, bad, 0), call(torch.any, seen, -1, keepdim=True)
+    # As a product, this reads the mask once for all heads.
+    counts = call(torch.einsum, "bhqk,bhkd->bhqd", *(emitter.builder.cast(x, site.dtype) for x in (keep, bad)))
+    return call("masked_fill", key, bad, 0), call(torch.gt, counts, 0)
 
 
 SDPA = Kernel("sdpa", "One call of torch's scaled_dot_product_attention.", check, emit)

@@ -148,7 +148,7 @@ def flex_obeying_blocks():
             assert transposed[0] is None or listed(*transposed).equal(grid.mT)
         rows, columns = (torch.arange(length, device=query.device) // block for length in lengths)
         assert (partial | full).sum() == (partial | full)[..., : rows[-1] + 1, : columns[-1] + 1].sum()
-        flex_calls.append(SimpleNamespace(partial=partial, full=full, kv_heads=key.size(1)))
+        flex_calls.append(SimpleNamespace(partial=partial, full=full))
 
         problem = query, key, value, score_mod
         scores, masked = unblocked(*problem, blocks, scale, options, score_captures, mask_captures)

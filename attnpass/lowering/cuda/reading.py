@@ -14,8 +14,8 @@ from attnpass.site import Axes, Site
 
 # Adding this much to a score leaves nothing of the score.
 SWALLOWING_FILL = -1e30
-# A score overwritten with this much has no weight beside a visible one.
-_WEIGHTLESS_FILL = -1e9
+# A score overwritten with this much has no weight beside a visible one. bfloat16 stores -1e9 as -9.98e8.
+_WEIGHTLESS_FILL = -9.9e8
 _KEEP_ZERO = {"neg", "abs", "_to_copy"}
 _POLYNOMIAL = _KEEP_ZERO | {"add", "sub", "rsub", "mul"}
 
