@@ -1,5 +1,7 @@
 """The emitted graphs: as goldens, on fake CUDA tensors, and through Inductor and its caches."""
 
+import textwrap
+
 import pytest
 import torch
 from expecttest import assert_expected_inline
@@ -22,7 +24,7 @@ from tests.harness import assert_same, padding, qkv
 def listing(module, after=""):
     """The calls by name, without the arithmetic on sizes that differs between releases."""
     names = [name_of(node) for node in module.graph.nodes if node.op.startswith("call")]
-    return " ".join(names[names.index(after) if after else 0 :])
+    return textwrap.fill(" ".join(names[names.index(after) if after else 0 :]), 100)
 
 
 def test_the_graphs_of_the_flash_routes():
@@ -37,7 +39,9 @@ def test_the_graphs_of_the_flash_routes():
     )
     assert_expected_inline(
         listing(graphs[1], "pack_keys"),
-        """pack_keys getitem getitem getitem getitem getitem getitem flatten flatten flatten index_select where index_select where arange mul _varlen_attn getitem unflatten permute where clone""",
+        """\
+pack_keys getitem getitem getitem getitem getitem getitem flatten flatten flatten index_select where
+index_select where arange mul _varlen_attn getitem unflatten permute where clone""",
     )
     assert_expected_inline(
         listing(graphs[2], "varlen_plan_reusable"),
@@ -49,7 +53,9 @@ def test_the_graph_and_the_mods_of_flex():
     (graph,) = OnCuda(packed_window, "flex").check(*operands(256), documents([100, 156], [256])).graphs
     assert_expected_inline(
         listing(graph, "block_lists"),
-        """block_lists getitem getitem getitem getitem getitem getitem getitem getitem snapshot flex_attention getitem""",
+        """\
+block_lists getitem getitem getitem getitem getitem getitem getitem getitem snapshot flex_attention
+getitem""",
     )
     assert_expected_inline(listing(graph.score_mod_0), """to""")
     assert_expected_inline(
@@ -71,6 +77,19 @@ def test_torchs_own_fake_kernels_take_our_varlen_calls_on_cuda():
     assert (key_starts.shape, key_starts.dtype, order.shape, seen.shape) == ((3,), torch.int32, (60,), (2, 30))
     assert (log_sum_exp.shape, state.shape, state.dtype) == ((4, 60), (2,), torch.uint64)  # as a schedule saves them
     assert {(x.shape, x.device.type) for x in (out, *gradients)} == {(query.shape, "cuda")}
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="Dynamo traces CUDA tensors only in a CUDA build")
+@pytest.mark.parametrize("kernel", ["varlen", "flex"])
+def test_a_whole_compilation_on_fake_cuda_tensors(kernel):
+    def attend(q, k, v, live):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, live)
+
+    compiled = OnCuda(attend, kernel)
+    with compat.FakeTensorMode(allow_non_fake_inputs=True):
+        inputs = qkv(30, dtype=torch.bfloat16, device="cuda")
+        out = compiled(*inputs, torch.empty(2, 1, 1, 30, dtype=torch.bool, device="cuda"))
+    assert (compiled.site.kernel, out.shape, out.device.type) == (kernel, inputs[0].shape, "cuda")
 
 
 @pytest.mark.parametrize(("function", "kernel"), [(padded, "varlen"), (causal_padded, "flex")])

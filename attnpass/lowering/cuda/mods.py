@@ -81,13 +81,15 @@ class Mod(Emitter):
     def look_up(self, node: Node, indices: Sequence[Term]) -> Node:
         """An element of a tensor of the outer graph."""
         outer = self._outer
+        # Inductor's flex kernels fail on some tensors that the same graph computes, and on views of them.
+        is_stored = outer.lifter.index.is_input(node) and outer.builder.device.type != "cpu"
         if example(node).requires_grad and self.builder.differentiable:
-            # Backward can scatter into a captured tensor only once.
-            node = outer.call("clone", node) if node in self.captures else node
+            # Backward can scatter into a captured tensor only once, so this copy is not shared.
+            node = node if is_stored and node not in self.captures else outer.call(torch.ops.attnpass.snapshot.default, node)
         else:
             node = outer.call("detach", node) if example(node).requires_grad else node
-            # The caller may refill a mask before backward. The CPU's kernel takes only tensors that already exist.
-            node = fenced(node, outer) if self._site.differentiable or outer.builder.device.type == "cpu" else node
+            # The caller may refill a mask before backward.
+            node = node if is_stored and not self._site.differentiable else fenced(node, outer)
         with self.builder.graph.inserting_after(self._inputs[-1]):
             captured = self.builder.graph.placeholder(f"captured_{len(self.captures)}")
         captured.meta["example_value"] = example(node)
