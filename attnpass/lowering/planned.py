@@ -95,7 +95,6 @@ def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
 
 
 _snapshot.register_fake(lambda tensor: tensor.new_empty(tensor.shape))
-_snapshot.register_autograd(lambda context, grad: grad)
 
 
 def kept_for_backward(mask: Node, site: Site, emitter: Emitter) -> Node:

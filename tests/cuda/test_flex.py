@@ -117,7 +117,8 @@ def test_a_learned_table_that_is_read_twice():
         i, j = indices(q, k)
         return (q @ k.mT / 4 + table[(i - j).clamp(0, 7)] + table[(i + j) % 8]).softmax(-1) @ v
 
-    OnCuda(attend, "flex").check(*operands(20, size=4, value_size=24), torch.randn(8, requires_grad=True))
+    compiled = OnCuda(attend, "flex", compiler="aot_eager")
+    compiled.check(*operands(20, size=4, value_size=24), torch.randn(8, requires_grad=True))
 
 
 def test_arithmetic_that_needs_64_bits():

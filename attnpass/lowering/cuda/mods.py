@@ -30,6 +30,15 @@ _INLINE = """
     remainder round rsqrt rsub sigmoid sign sin sqrt sub tanh trunc __lshift__ __rshift__
 """
 
+# In some releases unfused FlexAttention gives a capture a gradient only if it requires one during backward.
+# What a compiled forward has saved does not, so this copy says so itself.
+_library = torch.library.Library("attnpass", "FRAGMENT")
+_library.define("learned_copy(Tensor tensor) -> Tensor")
+_LEARNED = torch.ops.attnpass.learned_copy.default
+_library.impl(_LEARNED, lambda x: x.new_empty(x.shape).copy_(x.detach()).requires_grad_(), "CompositeExplicitAutograd")
+torch.library.register_fake(_LEARNED, lambda x: x.new_empty(x.shape), lib=_library)
+torch.library.register_autograd(_LEARNED, lambda context, grad: grad, lib=_library)
+
 
 def check_inline(term: Term, site: Site) -> None:
     for op in term.atoms(Op):
@@ -81,14 +90,15 @@ class Mod(Emitter):
     def look_up(self, node: Node, indices: Sequence[Term]) -> Node:
         """An element of a tensor of the outer graph."""
         outer = self._outer
-        # Inductor's flex kernels fail on some tensors that the same graph computes, and on views of them.
-        is_stored = outer.lifter.index.is_input(node) and outer.builder.device.type != "cpu"
         if example(node).requires_grad and self.builder.differentiable:
-            # Backward can scatter into a captured tensor only once, so this copy is not shared.
-            node = node if is_stored and node not in self.captures else outer.call(torch.ops.attnpass.snapshot.default, node)
+            # Backward can scatter into a captured tensor only once, so each look-up has a copy of its own.
+            key = _LEARNED, node, len(self.captures)
+            node = outer.builder.shared(key, functools.partial(outer.call, _LEARNED, node))
         else:
             node = outer.call("detach", node) if example(node).requires_grad else node
-            # The caller may refill a mask before backward.
+            # Inductor's flex kernels fail on some tensors that the same graph computes, and the caller may refill
+            # an input before backward.
+            is_stored = outer.lifter.index.is_input(node) and outer.builder.device.type != "cpu"
             node = node if is_stored and not self._site.differentiable else fenced(node, outer)
         with self.builder.graph.inserting_after(self._inputs[-1]):
             captured = self.builder.graph.placeholder(f"captured_{len(self.captures)}")
