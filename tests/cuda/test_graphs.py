@@ -14,7 +14,7 @@ from attnpass import compat
 from attnpass.compat import cuda
 from attnpass.graph.nodes import name_of
 from attnpass.lowering.cuda import ops
-from tests.cuda.runs import ON_GPU, OnCuda, documents, hidden_by, indices, moved, needs_gpu, slow_without_gpu
+from tests.cuda.runs import ON_GPU, OnCuda, documents, hidden_by, indices, moved, slow_without_gpu
 from tests.cuda.test_flex import packed_window
 from tests.cuda.test_sdpa import causal_from_end
 from tests.cuda.test_varlen import causal_padded, operands, packed, padded
@@ -136,20 +136,19 @@ def test_inductors_flex_kernel_obeys_the_blocks_and_is_cached():
     assert counters["aot_autograd"]["autograd_cache_hit"] == hits + 1
 
 
-@needs_gpu
-def test_a_learned_bias_in_inductors_flex_kernel():
+def test_a_learned_bias_sums_its_gradient_in_float32():
     def attend(q, k, v, slopes):
         i, j = indices(q, k)
         return (q @ k.mT / 4 - slopes.sigmoid() * (i - j).abs() / 8).softmax(-1) @ v
 
     inputs = *qkv(140, dtype=torch.float16, requires_grad=True), torch.randn(4, 1, 1).half().requires_grad_()
-    compiled = OnCuda(attend, "flex", compiler="inductor")
+    compiled = OnCuda(attend, "flex", compiler="inductor" if ON_GPU else "aot_eager")
     (_, ours), (_, exact) = (
         with_gradients(compiled, *moved(inputs)),
         with_gradients(attend, *(x.float() for x in inputs)),
     )
     assert compiled.site.kernel == "flex"
-    assert all((x.cpu() - y).norm() < 0.03 * y.norm() for x, y in zip(ours, exact, strict=True))
+    assert all((x.cpu() - y).norm() < 0.01 * y.norm() for x, y in zip(ours, exact, strict=True))
 
 
 @slow_without_gpu

@@ -51,6 +51,10 @@ def fenced(node: Node, emitter: Emitter) -> Node:
     return emitter.builder.shared(("snapshot", node), lambda: emitter.call(torch.ops.attnpass.snapshot.default, node))
 
 
+def _learned(node: Node, emitter: Emitter) -> Node:
+    return emitter.call(_LEARNED, emitter.builder.cast(node, torch.promote_types(example(node).dtype, torch.float32)))
+
+
 class Mod(Emitter):
     """Only what depends on both the query and the key is computed here. The rest is computed once, outside, into
     tensors of linear size that the mod captures. So are symbolic sizes, which not every flex kernel can capture.
@@ -89,11 +93,12 @@ class Mod(Emitter):
 
     def look_up(self, node: Node, indices: Sequence[Term]) -> Node:
         """An element of a tensor of the outer graph."""
-        outer = self._outer
+        outer, dtype = self._outer, example(node).dtype
         if example(node).requires_grad and self.builder.differentiable:
             # Backward can scatter into a captured tensor only once, so each look-up has a copy of its own.
+            # It sums in the copy's dtype, and 16 bits would lose most of so many terms.
             key = _LEARNED, node, len(self.captures)
-            node = outer.builder.shared(key, functools.partial(outer.call, _LEARNED, node))
+            node = outer.builder.shared(key, functools.partial(_learned, node, outer))
         else:
             node = outer.call("detach", node) if example(node).requires_grad else node
             # Inductor's flex kernels fail on some tensors that the same graph computes, and the caller may refill
@@ -107,7 +112,7 @@ class Mod(Emitter):
         self.captures.append(node)
         positions = tuple(map(self.element, indices))
         with cuda.TransformGetItemToIndex():
-            return self.call(operator.getitem, captured, positions)
+            return self.builder.cast(self.call(operator.getitem, captured, positions), dtype)
 
     def tensor(self, term: Term, axes: Axes) -> Node:
         passes_gradient = not (
