@@ -41,7 +41,10 @@ class PackedRows {
   ATTNPASS_INLINE const float* row(int32_t key) {
     if (in_place_) return from_.floats(head_ + key * size_);
     float* packed = rows_ + slot(key) * size_;
-    if (held_[slot(key)] != key) from_.read(head_ + key * from_.row_stride, size_, packed);
+    if (held_[slot(key)] != key) {
+      from_.prefetch(head_ + (key + 16) * from_.row_stride, size_);
+      from_.read(head_ + key * from_.row_stride, size_, packed);
+    }
     held_[slot(key)] = key;
     return packed;
   }

@@ -50,6 +50,12 @@ struct Strided {
     });
   }
 
+  // Rows far apart defeat the hardware's prefetcher. The row need not exist.
+  ATTNPASS_INLINE void prefetch(int64_t offset, int64_t count) const {
+    const int64_t width = dtype == Dtype::kFloat32 ? 4 : 2, start = reinterpret_cast<intptr_t>(data) + offset * width;
+    for (int64_t byte = 0; byte < count * width; byte += 64) __builtin_prefetch(reinterpret_cast<void*>(start + byte));
+  }
+
   // The row in place if it can be, else converted into `spare`.
   ATTNPASS_INLINE const float* row(int64_t offset, int64_t count, float* spare) const {
     if (has_float_rows()) return floats(offset);

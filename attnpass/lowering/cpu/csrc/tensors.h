@@ -7,6 +7,7 @@
 #include <torch/csrc/stable/c/shim.h>
 
 #include <atomic>
+#include <vector>
 
 #include "strided.h"
 
@@ -50,19 +51,24 @@ inline int64_t thread_count() {
   return threads;
 }
 
-// Each thread makes one worker and calls it on tasks until none is left: masked blocks differ widely in cost.
+// Each thread makes one worker and calls it on a run of tasks of its own, which tend to share a head. It then
+// helps with the other runs, because masked blocks differ widely in cost.
 // `cost` is roughly the number of multiply-adds; a small job is not worth waking a thread for.
 template <class MakeWorker>
 void run_tasks(int64_t tasks, double cost, MakeWorker make_worker) {
   if (tasks == 0) return;
-  std::atomic<int64_t> next{0};
-  auto drain = [&] {
-    auto worker = make_worker();
-    for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) worker(task);
-  };
   const int64_t threads = cost < 1e5 ? 1 : std::min(tasks, thread_count());
-  if (threads == 1) return drain();
-  auto call = [](int64_t, int64_t, void* body) { (*static_cast<decltype(drain)*>(body))(); };
+  struct alignas(64) Counter : std::atomic<int64_t> {};
+  std::vector<Counter> taken(threads);
+  auto drain = [&](int64_t own) {
+    auto worker = make_worker();
+    for (int64_t turn = 0; turn < threads; ++turn) {
+      const int64_t run = (own + turn) % threads, first = tasks * run / threads, last = tasks * (run + 1) / threads;
+      for (int64_t task; (task = first + taken[run].fetch_add(1, std::memory_order_relaxed)) < last;) worker(task);
+    }
+  };
+  if (threads == 1) return drain(0);
+  auto call = [](int64_t own, int64_t, void* body) { (*static_cast<decltype(drain)*>(body))(own); };
   TORCH_CHECK(torch_parallel_for(0, threads, 1, call, &drain) == 0, "attnpass: a worker thread failed");
 }
 
