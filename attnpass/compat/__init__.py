@@ -89,6 +89,19 @@ def size_now(size: sympy.Expr, fake_mode: FakeTensorMode) -> sympy.Expr:
     return shapes.replace(size)
 
 
+def guard(condition: sympy.Basic, fake: torch.Tensor) -> bool:
+    """Whether a condition on sizes holds in the call being compiled. A call in which that changes recompiles."""
+    if not condition.free_symbols:
+        return bool(condition)
+    tensor: Any = fake
+    return bool(tensor.fake_mode.shape_env.evaluate_expr(condition))
+
+
+def divides(divisor: int, size: sympy.Expr, fake: torch.Tensor) -> bool:
+    """`guard` for divisibility."""
+    return guard(sympy.Eq(size_functions.Mod(size, divisor), 0), fake)
+
+
 def depends_on_data(tensor: torch.Tensor) -> bool:
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 

@@ -14,9 +14,7 @@ from torch._higher_order_ops.flex_attention import flex_attention
 from torch._ops import OpOverload
 from torch.nn.attention.flex_attention import BlockMask, _apply_kernel_options
 
-from attnpass.compat.npu import divides, guard
-
-__all__ = ["TransformGetItemToIndex", "divides", "flex_attention", "guard"]
+__all__ = ["TransformGetItemToIndex", "flex_attention"]
 
 # Unlike SDPA's, this operator's `is_causal` aligns at the bottom right.
 FLASH = torch.ops.aten._scaled_dot_product_flash_attention.default

@@ -5,11 +5,6 @@ import importlib
 import importlib.metadata
 import importlib.util
 from types import ModuleType
-from typing import Any
-
-import sympy
-import torch
-from torch.utils._sympy.functions import Mod
 
 
 @functools.cache
@@ -37,16 +32,3 @@ def has_mindiesd() -> bool:
 
 def mindiesd() -> ModuleType:
     return importlib.import_module("mindiesd")
-
-
-def guard(condition: sympy.Basic, fake: torch.Tensor) -> bool:
-    """Whether a condition on sizes holds in the call being compiled. A call in which that changes recompiles."""
-    if not condition.free_symbols:
-        return bool(condition)
-    tensor: Any = fake
-    return bool(tensor.fake_mode.shape_env.evaluate_expr(condition))
-
-
-def divides(divisor: int, size: sympy.Expr, fake: torch.Tensor) -> bool:
-    """`guard` for divisibility."""
-    return guard(sympy.Eq(Mod(size, divisor), 0), fake)

@@ -1,5 +1,6 @@
 """What a kernel and a target are."""
 
+import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,24 @@ class Attended:
     row_max: Node | None = None
 
 
+class Skipping(enum.Enum):
+    """Which of a mask's hidden tiles a kernel leaves out."""
+
+    NONE = enum.auto()
+    TILES = enum.auto()  # every hidden tile
+    SLICES = enum.auto()  # those before the first and after the last key that a block of queries sees in any head
+    UNLISTED = enum.auto()  # the blocks that a BlockMask does not list
+    SOME = enum.auto()  # hidden tiles, as far as a kernel that we cannot see into manages
+    UNKNOWN = enum.auto()
+
+
+def skips_as_written(site: Site) -> Skipping:
+    """What torch's own kernel for the call leaves out."""
+    if site.spelling == "flex":
+        return Skipping.UNLISTED
+    return Skipping.SOME if site.causal and site.mask.is_empty else Skipping.NONE
+
+
 @dataclass(frozen=True)
 class Kernel:
     name: str
@@ -29,6 +48,7 @@ class Kernel:
     emit: Callable[[Site, Emitter], Attended | None]
     reads_mask_values: bool = False  # a plan finds a full mask at run time
     rewrites: Callable[[Site], Sequence[str]] = lambda site: ()  # what the kernel itself rewrites, for the report
+    skips: Callable[[Site], Skipping] = lambda site: Skipping.NONE  # for the report too
 
 
 @dataclass(frozen=True)

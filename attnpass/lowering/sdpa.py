@@ -10,7 +10,7 @@ from torch.fx import Node
 from attnpass import compat
 from attnpass.errors import Declined
 from attnpass.graph.nodes import example, shape_of
-from attnpass.lowering.kernel import Attended, Kernel
+from attnpass.lowering.kernel import Attended, Kernel, Skipping
 from attnpass.masks import algebra
 from attnpass.masks.emit import Emitter
 from attnpass.masks.scores import Mask
@@ -63,6 +63,10 @@ def emit(site: Site, emitter: Emitter) -> Attended | None:
         finite = added if _is_boolean(mask) else call(torch.ne, added, -math.inf)
         out = call(torch.where, call(torch.any, finite, -1, keepdim=True), out, math.nan)
     return Attended(out if poisoned is None else call(torch.where, poisoned, math.nan, out))
+
+
+def skips(site: Site) -> Skipping:
+    return Skipping.SOME if site.causal and site.mask.is_empty else Skipping.NONE
 
 
 def _is_boolean(mask: Mask) -> bool:
@@ -134,4 +138,4 @@ def without_bad_keys(key: Node, site: Site, mask: Mask, emitter: Emitter) -> tup
     return call("masked_fill", key, bad, 0), call(torch.gt, counts, 0)
 
 
-SDPA = Kernel("sdpa", "One call of torch's scaled_dot_product_attention.", check, emit)
+SDPA = Kernel("sdpa", "One call of torch's scaled_dot_product_attention.", check, emit, skips=skips)

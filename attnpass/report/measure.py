@@ -10,6 +10,7 @@ import torch
 from sympy.logic.boolalg import Boolean
 from torch import Tensor
 
+from attnpass.lowering.kernel import Skipping
 from attnpass.masks import algebra, pointwise
 from attnpass.masks.evaluate import Values
 from attnpass.masks.program import by_distance
@@ -19,7 +20,7 @@ from attnpass.masks.tiles import TILE, State, TileSorter, positions
 from attnpass.report import facts
 from attnpass.report.pictures import Canvas, Ink, Picture
 from attnpass.report.sites import Tiles
-from attnpass.report.skipping import ROWS_PER_SLICE, Skipping, skipped
+from attnpass.report.skipping import ROWS_PER_SLICE, skipped
 from attnpass.site import Axes
 
 WORK = 2.0**31  # elementwise operations for one mask, which take a few seconds

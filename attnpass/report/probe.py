@@ -17,13 +17,12 @@ from attnpass.graph.builder import Builder
 from attnpass.graph.index import GraphIndex
 from attnpass.graph.nodes import example, name_of, submodule
 from attnpass.graph.replay import Replay, Watch
-from attnpass.lowering.kernel import Kernel
+from attnpass.lowering.kernel import Kernel, Skipping, skips_as_written
 from attnpass.lowering.mps.call import FlexCall
 from attnpass.masks.evaluate import Values
 from attnpass.masks.terms import Axis, is_size, leaves_in, symbols_in
 from attnpass.report.measure import BlockLists, Measurement, Subject, measure
 from attnpass.report.sites import SiteReport
-from attnpass.report.skipping import Skipping, skipping_of
 from attnpass.site import Site
 
 # Calls that run their first subgraph once, on their last arguments.
@@ -70,7 +69,7 @@ class Probe:
 
     def _site_watch(self, lowered: Lowered, builder: Builder) -> Iterator[Watch]:
         site, report = lowered.site, lowered.report
-        skipping = skipping_of(site, lowered.kernel)
+        skipping = lowered.kernel.skips(site) if lowered.kernel else skips_as_written(site)
         blocks = _block_lists(site) if skipping is Skipping.UNLISTED else None
         if blocks is None and skipping is Skipping.UNLISTED:
             skipping = Skipping.NONE

@@ -9,7 +9,7 @@ import torch
 from attnpass.errors import Declined
 from attnpass.lowering import planned
 from attnpass.lowering.cpu import build, ops
-from attnpass.lowering.kernel import Attended, Kernel
+from attnpass.lowering.kernel import Attended, Kernel, Skipping
 from attnpass.masks.emit import Emitter
 from attnpass.site import Site
 
@@ -64,5 +64,10 @@ def emit(site: Site, emitter: Emitter) -> Attended:
 
 
 CPU_FLASH = Kernel(
-    "cpu_flash", "Flash attention in C++ that visits only the visible keys.", check, emit, reads_mask_values=True
+    "cpu_flash",
+    "Flash attention in C++ that visits only the visible keys.",
+    check,
+    emit,
+    reads_mask_values=True,
+    skips=lambda site: Skipping.TILES,
 )

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from sympy.logic.boolalg import Boolean
 from torch.fx import Node
 
+from attnpass import compat
 from attnpass.compat import cuda
 from attnpass.errors import Declined
 from attnpass.graph.nodes import example, shape_of
@@ -20,7 +21,7 @@ from attnpass.lowering.cuda.blocks import BLOCK, Grid
 from attnpass.lowering.cuda.limits import MAX_HEAD_SIZE, require_request
 from attnpass.lowering.cuda.mods import Mod, check_inline, fenced
 from attnpass.lowering.cuda.reading import Reading, plain_mask, read
-from attnpass.lowering.kernel import Attended
+from attnpass.lowering.kernel import Attended, Skipping
 from attnpass.masks import pointwise
 from attnpass.masks.emit import Emitter
 from attnpass.masks.terms import TRUE
@@ -72,7 +73,7 @@ def _operands(site: Site, emitter: Emitter) -> list[Node]:
     operands = []
     for operand in (site.query, site.key, site.value):
         for axis in operand.axes[1::2]:
-            cuda.guard(sympy.Eq(axis.size, planned.hint(site, axis.size)), site.result)
+            compat.guard(sympy.Eq(axis.size, planned.hint(site, axis.size)), site.result)
         node, missing = (
             emitter.whole(operand.term, operand.axes),
             _MIN_HEAD_SIZE - planned.hint(site, operand.axes[3].size),
@@ -189,4 +190,5 @@ FLEX = replace(
     check=check,
     emit=emit,
     reads_mask_values=True,
+    skips=lambda site: Skipping.UNLISTED if site.spelling == "flex" else Skipping.SOME,
 )

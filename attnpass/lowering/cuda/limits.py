@@ -3,7 +3,7 @@
 import sympy
 import torch
 
-from attnpass.compat import cuda
+from attnpass import compat
 from attnpass.errors import Declined
 from attnpass.site import Site
 
@@ -32,9 +32,9 @@ def check_flash(site: Site) -> None:
         raise Declined("The flash kernel needs a positive scale.")
     if not site.lifter.index.modes[site.anchor].allows_flash:
         raise Declined("The program has switched the flash kernel off.")
-    if not cuda.guard(sympy.Eq(site.value.axes[3].size, size), fake):
+    if not compat.guard(sympy.Eq(site.value.axes[3].size, size), fake):
         raise Declined("The flash kernel needs K and V of one head size.")
-    if not (cuda.divides(_HEAD_SIZE_STEP, size, fake) and cuda.guard(sympy.Le(size, MAX_HEAD_SIZE), fake)):
+    if not (compat.divides(_HEAD_SIZE_STEP, size, fake) and compat.guard(sympy.Le(size, MAX_HEAD_SIZE), fake)):
         raise Declined(f"The flash kernel needs a head size that is a multiple of 8, up to {MAX_HEAD_SIZE}.")
     if fake.device.type == "cuda" and torch.cuda.is_available():  # a preview has no chip to ask
         _check_chip(site)
@@ -45,5 +45,5 @@ def _check_chip(site: Site) -> None:
     if torch.version.hip or chip < (8, 0) or not torch.backends.cuda.is_flash_attention_available():
         raise Declined("The flash kernel needs an NVIDIA GPU from Ampere on, and a torch that was built with it.")
     large = sympy.Gt(site.query.axes[3].size, _MAX_HEAD_SIZE_IN_SMALL_MEMORY)
-    if site.differentiable and chip not in ((8, 0), (9, 0), (10, 0)) and cuda.guard(large, site.result):
+    if site.differentiable and chip not in ((8, 0), (9, 0), (10, 0)) and compat.guard(large, site.result):
         raise Declined(f"On this GPU flash has gradients for head sizes up to {_MAX_HEAD_SIZE_IN_SMALL_MEMORY}.")

@@ -9,12 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from attnpass import compat
 from attnpass.compat import cuda
 from attnpass.errors import Declined
 from attnpass.lowering import empty_rows, sdpa
 from attnpass.lowering.cuda.limits import check_flash
 from attnpass.lowering.cuda.reading import Reading, has_tame_bias, plain_mask, read, sure_keys
-from attnpass.lowering.kernel import Attended
+from attnpass.lowering.kernel import Attended, Skipping
 from attnpass.masks import algebra, pointwise
 from attnpass.masks.emit import Emitter
 from attnpass.masks.scores import Mask
@@ -54,7 +55,7 @@ def _flag(site: Site, reading: Reading) -> str | None:
         check_flash(site)
     except Declined:
         return None
-    return "causal_from_end" if cuda.guard(sympy.Ge(key.size, query.size), site.result) else None
+    return "causal_from_end" if compat.guard(sympy.Ge(key.size, query.size), site.result) else None
 
 
 def _adds_harmlessly(site: Site) -> bool:
@@ -75,6 +76,10 @@ def check(site: Site, requested: bool) -> None:
 def rewrites(site: Site) -> list[str]:
     flag = None if (reading := _reading(site)) is None else _flag(site, reading)
     return [] if flag is None or flag in site.rewrites else [flag]
+
+
+def skips(site: Site) -> Skipping:
+    return Skipping.SOME if rewrites(site) else sdpa.skips(site)
 
 
 def emit(site: Site, emitter: Emitter) -> Attended | None:
@@ -138,4 +143,4 @@ def _without_scores(query: Node, key: Node, seen: Node, site: Site, emitter: Emi
     return call(torch.cat, queries, -1), call(torch.cat, [key, call(torch.sub, key, call("detach", key))], -1)
 
 
-SDPA = replace(sdpa.SDPA, check=check, emit=emit, rewrites=rewrites)
+SDPA = replace(sdpa.SDPA, check=check, emit=emit, rewrites=rewrites, skips=skips)

@@ -14,7 +14,7 @@ from attnpass.lowering.cuda import ops
 from attnpass.lowering.cuda.limits import check_flash, require_request
 from attnpass.lowering.cuda.reading import Reading, read
 from attnpass.lowering.cuda.schedule import UNLIMITED, Window, longest_queries
-from attnpass.lowering.kernel import Attended, Kernel
+from attnpass.lowering.kernel import Attended, Kernel, Skipping
 from attnpass.lowering.varlen.nodes import has_outline, shared_plan
 from attnpass.masks import algebra
 from attnpass.masks.bounds import never_negative
@@ -152,5 +152,6 @@ VARLEN = Kernel(
     check,
     emit,
     reads_mask_values=True,
+    skips=lambda site: Skipping.SOME,
     rewrites=rewrites,
 )

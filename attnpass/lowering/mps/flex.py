@@ -13,7 +13,7 @@ from attnpass.errors import Declined
 from attnpass.graph.builder import Builder
 from attnpass.graph.nodes import example, shape_of
 from attnpass.lowering import flex
-from attnpass.lowering.kernel import Kernel
+from attnpass.lowering.kernel import Kernel, skips_as_written
 from attnpass.lowering.mps import dense
 from attnpass.lowering.mps.call import FlexCall, body_of
 from attnpass.lowering.mps.captures import Form, Numbers
@@ -143,5 +143,12 @@ def _lookup(used: list[bool]) -> GraphModule:
 
 
 FLEX = ignoring_unread_statistics(
-    Kernel("flex", "torch's FlexAttention shader, with the mods rewritten for it.", check, emit, rewrites=rewrites)
+    Kernel(
+        "flex",
+        "torch's FlexAttention shader, with the mods rewritten for it.",
+        check,
+        emit,
+        rewrites=rewrites,
+        skips=skips_as_written,
+    )
 )

@@ -10,12 +10,13 @@ from torch.fx import Node
 
 from attnpass.graph.nodes import example
 from attnpass.lowering import empty_rows
-from attnpass.lowering.kernel import Attended, Kernel
+from attnpass.lowering.kernel import Attended, Kernel, Skipping
 from attnpass.lowering.npu import ops, vendor
 from attnpass.lowering.npu.operands import emit_operands, extent, heads_first, layout_of
 from attnpass.lowering.npu.reading import SWALLOWING_FILL, check_table_for_flex, read, static_window
+from attnpass.masks.describe import band
 from attnpass.masks.emit import Emitter
-from attnpass.masks.terms import Term
+from attnpass.masks.terms import Term, is_size
 from attnpass.site import Site
 
 
@@ -86,6 +87,16 @@ def _pse(added: Node, shape: tuple[sympy.Expr, ...], emitter: Emitter) -> tuple[
     return call("contiguous", emitter.builder.expand(added, shape)), seen
 
 
+def skips(site: Site) -> Skipping:
+    behind, ahead, others = band(site.whole_mask.keep, site.axes.query, site.axes.key)
+    is_window = not others and all(limit is None or is_size(limit) for limit in (behind, ahead))
+    return Skipping.SOME if is_window and (behind, ahead) != (None, None) else Skipping.NONE
+
+
 NPU_FUSION_ATTENTION = Kernel(
-    "npu_fusion_attention", "Ascend's fusion attention with a sparse mode, a mask or a bias; no host sync.", check, emit
+    "npu_fusion_attention",
+    "Ascend's fusion attention with a sparse mode, a mask or a bias; no host sync.",
+    check,
+    emit,
+    skips=skips,
 )

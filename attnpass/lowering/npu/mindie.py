@@ -59,9 +59,9 @@ def _check_limits(site: Site, op_type: str) -> None:
         raise Declined(f"{op_type} is for inference only.")
     if site.dtype.itemsize != 2:
         raise Declined(f"{op_type} takes only float16 and bfloat16.")
-    if not npu.guard(sympy.Le(head_size, _MAX_HEAD_SIZE[op_type]), site.result):
+    if not compat.guard(sympy.Le(head_size, _MAX_HEAD_SIZE[op_type]), site.result):
         raise Declined(f"{op_type} takes at most {_MAX_HEAD_SIZE[op_type]} features in a head.")
-    if op_type == PROMPT_FLASH and not npu.divides(_PROMPT_FLASH_HEAD_SIZE_STEP, head_size, site.result):
+    if op_type == PROMPT_FLASH and not compat.divides(_PROMPT_FLASH_HEAD_SIZE_STEP, head_size, site.result):
         raise Declined(f"{op_type} needs a head size that is a multiple of {_PROMPT_FLASH_HEAD_SIZE_STEP}.")
 
 

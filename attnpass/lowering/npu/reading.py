@@ -7,6 +7,7 @@ import sympy
 import torch
 from sympy.logic.boolalg import Boolean
 
+from attnpass import compat
 from attnpass.compat import npu
 from attnpass.errors import Declined
 from attnpass.graph.nodes import example
@@ -106,12 +107,12 @@ def _check_sizes(site: Site, dtype: torch.dtype) -> None:
         "features in a head": (head_size, vendor.MAX_HEAD_SIZE),
     }
     for what, (size, limit) in limits.items():
-        if not npu.guard(sympy.Le(size, limit), site.result):
+        if not compat.guard(sympy.Le(size, limit), site.result):
             raise Declined(f"Fusion attention takes at most {limit} {what}.")
-    if not npu.guard(sympy.Eq(site.value.axes[3].size, head_size), site.result):
+    if not compat.guard(sympy.Eq(site.value.axes[3].size, head_size), site.result):
         raise Declined("Fusion attention needs K and V of one shape.")
     step = vendor.FLOAT32_HEAD_SIZE_STEP
-    if dtype == torch.float32 and not npu.divides(step, head_size, site.result):
+    if dtype == torch.float32 and not compat.divides(step, head_size, site.result):
         raise Declined(f"In float32 the head size must be a multiple of {step}.")
     if site.dropout == 1:
         raise Declined("Fusion attention cannot drop every weight.")

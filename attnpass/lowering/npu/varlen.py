@@ -4,7 +4,7 @@ import operator
 
 from attnpass.errors import Declined
 from attnpass.lowering import empty_rows
-from attnpass.lowering.kernel import Attended, Kernel
+from attnpass.lowering.kernel import Attended, Kernel, Skipping
 from attnpass.lowering.npu import ops
 from attnpass.lowering.npu.operands import emit_operands, extent, heads_first, layout_of
 from attnpass.lowering.npu.reading import check_table_for_flex, read, static_window
@@ -46,4 +46,5 @@ NPU_FUSION_VARLEN = Kernel(
     check,
     emit,
     reads_mask_values=True,
+    skips=lambda site: Skipping.SOME,
 )

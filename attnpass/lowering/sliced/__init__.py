@@ -2,7 +2,7 @@
 
 from attnpass.errors import Declined
 from attnpass.lowering import planned
-from attnpass.lowering.kernel import Attended, Kernel
+from attnpass.lowering.kernel import Attended, Kernel, Skipping
 from attnpass.lowering.sliced import ops
 from attnpass.masks.emit import Emitter
 from attnpass.site import Site
@@ -40,5 +40,10 @@ def emit(site: Site, emitter: Emitter) -> Attended:
 
 
 SLICED_SDPA = Kernel(
-    "sliced_sdpa", "torch's SDPA on the visible slices of K and V, on any device.", check, emit, reads_mask_values=True
+    "sliced_sdpa",
+    "torch's SDPA on the visible slices of K and V, on any device.",
+    check,
+    emit,
+    reads_mask_values=True,
+    skips=lambda site: Skipping.SLICES,
 )
