@@ -16,7 +16,7 @@ from attnpass.extension.attention import Attention, running_user_code, without_z
 from attnpass.extension.call import Call
 from attnpass.extension.edits import Watch
 from attnpass.graph.nodes import example
-from attnpass.lowering.kernel import Attended, Kernel, Skipping
+from attnpass.lowering.kernel import Attended, Kernel
 from attnpass.masks import pointwise
 from attnpass.masks.emit import Emitter
 from attnpass.masks.scores import Mask
@@ -36,7 +36,7 @@ class UserKernel:
         self._takes = _features_of(name, function)
 
     def as_kernel(self, summary: str) -> Kernel:
-        return Kernel(self._name, summary, self.check, self.emit, skips=_skips)
+        return Kernel(self._name, summary, self.check, self.emit)
 
     def check(self, site: Site, requested: bool) -> None:
         if not requested:
@@ -165,7 +165,3 @@ def _rehearse(call: Call, operands: list[Tensor | None], site: Site) -> None:
 
     with compat.faking(result.fake_mode), torch.set_grad_enabled(site.differentiable):
         replace(call, function=strictly)(*map(stand_in, operands))
-
-
-def _skips(site: Site) -> Skipping:
-    return Skipping.NONE if site.whole_mask.is_empty else Skipping.UNKNOWN

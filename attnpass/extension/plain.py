@@ -5,7 +5,7 @@ import math
 import torch
 
 from attnpass.errors import Declined
-from attnpass.lowering.kernel import Attended, Kernel
+from attnpass.lowering.kernel import Attended, Kernel, skips_nothing
 from attnpass.masks import algebra, pointwise
 from attnpass.masks.emit import Emitter
 from attnpass.masks.terms import TRUE
@@ -56,4 +56,10 @@ def emit(site: Site, emitter: Emitter) -> Attended:
     return Attended(out, log_sum_exp, call("detach", row_max))
 
 
-PLAIN = Kernel("plain", "Unfused tensor ops, for a site that your pass changed and no other kernel takes.", check, emit)
+PLAIN = Kernel(
+    "plain",
+    "Unfused tensor ops, for a site that your pass changed and no other kernel takes.",
+    check,
+    emit,
+    skips=skips_nothing,
+)

@@ -37,6 +37,14 @@ def skips_as_written(site: Site) -> Skipping:
     return Skipping.SOME if site.causal and site.mask.is_empty else Skipping.NONE
 
 
+def skips_nothing(site: Site) -> Skipping:
+    return Skipping.NONE
+
+
+def _skips_unknown(site: Site) -> Skipping:
+    return Skipping.NONE if site.whole_mask.is_empty else Skipping.UNKNOWN
+
+
 @dataclass(frozen=True)
 class Kernel:
     name: str
@@ -48,7 +56,7 @@ class Kernel:
     emit: Callable[[Site, Emitter], Attended | None]
     reads_mask_values: bool = False  # a plan finds a full mask at run time
     rewrites: Callable[[Site], Sequence[str]] = lambda site: ()  # what the kernel itself rewrites, for the report
-    skips: Callable[[Site], Skipping] = lambda site: Skipping.NONE  # for the report too
+    skips: Callable[[Site], Skipping] = _skips_unknown  # for the report too
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from attnpass.errors import Declined
 from attnpass.graph.nodes import as_number
 from attnpass.lowering import flex
-from attnpass.lowering.kernel import Attended, Kernel
+from attnpass.lowering.kernel import Attended, Kernel, skips_nothing
 from attnpass.lowering.mps import dense
 from attnpass.lowering.mps.call import FlexCall
 from attnpass.lowering.mps.statistics import ignoring_unread_statistics
@@ -84,5 +84,11 @@ def emit(site: Site, emitter: Emitter) -> Attended:
 
 
 UNFUSED = ignoring_unread_statistics(
-    Kernel("unfused", "A flex_attention call as plain tensor ops, for mods that no kernel takes.", check, emit)
+    Kernel(
+        "unfused",
+        "A flex_attention call as plain tensor ops, for mods that no kernel takes.",
+        check,
+        emit,
+        skips=skips_nothing,
+    )
 )
