@@ -7,11 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from attnpass import compat
 from attnpass.errors import Declined
-from attnpass.graph.nodes import example, shape_of
 from attnpass.lowering.kernel import Attended, Kernel, Skipping
-from attnpass.masks import algebra
+from attnpass.masks import algebra, pointwise
 from attnpass.masks.emit import Emitter
 from attnpass.masks.scores import Mask
 from attnpass.masks.terms import TRUE, Term
@@ -21,12 +19,16 @@ from attnpass.site import Operand, Site
 _OVERWRITING_FILL = -1e9
 
 
-def check(site: Site, requested: bool) -> None:
-    mask = site.mask
+def check_features(site: Site) -> None:
     if site.unexpressed:
         raise Declined(site.unexpressed)
     if site.softcap or site.sinks is not None or site.wants_statistics:
         raise Declined("SDPA has no softcap, sinks or log-sum-exp.")
+
+
+def check(site: Site, requested: bool) -> None:
+    mask = site.mask
+    check_features(site)
     if _overwrites_finitely(mask):
         if mask.fill > _OVERWRITING_FILL or mask.bias is not None:
             raise Declined(f"Hidden scores are overwritten with {mask.fill:g}, and SDPA can only add to them.")
@@ -37,6 +39,12 @@ def check(site: Site, requested: bool) -> None:
         raise Declined("SDPA's fused gradient is wrong for a row that only a large finite fill or bias hides.")
     if site.score_dtype is not None and (mask.bias is not None or mask.fill > -1e30) and mask.adds_score:
         raise Declined("Eager rounds the masked scores to 16 bits, which SDPA does not, and empty rows would differ.")
+    if finite and site.spelling != "sdpa" and _overflows(mask.fill, site.dtype):
+        raise Declined(f"SDPA takes its mask in {site.dtype}, which cannot hold a fill of {mask.fill:g}.")
+
+
+def _overflows(fill: float, dtype: torch.dtype) -> bool:
+    return fill != -math.inf and pointwise.number(pointwise.constant(fill, dtype)) == -math.inf
 
 
 def _overwrites_finitely(mask: Mask) -> bool:
@@ -48,14 +56,17 @@ def emit(site: Site, emitter: Emitter) -> Attended | None:
         return None
     mask = site.mask if site.mask.is_empty else site.whole_mask
     call = emitter.call
-    query, key, value = operands(site, mask, emitter)
+    overwrites = not mask.adds_score and mask.keep is not TRUE
+    # The repairs for overwritten scores work head by head.
+    keys_and_values = repeated_heads(site) if overwrites else [site.key, site.value]
+    query, key, value = (emitter.whole(x.term, x.axes) for x in (site.query, *keys_and_values))
     poisoned = None
-    if not mask.adds_score and mask.keep is not TRUE:
+    if overwrites:
         key, poisoned = without_bad_keys(key, site, mask, emitter)
-    added = None if mask.is_empty else emitter.tensor(_mask_term(site, mask), site.axes)
+    added = None if mask.is_empty else emitter.tensor(mask_term(site, mask), site.axes)
     options = {"dropout_p": site.dropout, "is_causal": site.causal and added is None, "scale": site.scale}
-    given = None if added is None else along_keys(added, site, emitter)
-    out = call(F.scaled_dot_product_attention, query, key, value, given, **options, enable_gqa=groups(site, mask))
+    grouped = keys_and_values[0].axes[1] != site.axes.head
+    out = call(F.scaled_dot_product_attention, query, key, value, added, **options, enable_gqa=grouped)
     if _overwrites_finitely(mask):
         seen = call(torch.any, emitter.tensor(mask.keep, site.axes), -1, keepdim=True)
         out = call(torch.where, seen, out, call(torch.mean, value, -2, keepdim=True))
@@ -73,44 +84,8 @@ def _is_boolean(mask: Mask) -> bool:
     return mask.bias is None and mask.fill == -math.inf
 
 
-def _mask_term(site: Site, mask: Mask) -> Term:
+def mask_term(site: Site, mask: Mask) -> Term:
     return mask.keep if _is_boolean(mask) else mask.as_bias(site.dtype)
-
-
-def _shares_heads(site: Site, mask: Mask) -> bool:
-    """Whether SDPA should be given fewer key heads than query heads."""
-    if not mask.adds_score and mask.keep is not TRUE:
-        return False  # the repairs for overwritten scores work head by head
-    # On CUDA only flash and cuDNN take grouped heads; with a mask or in float32 that would mean the unfused path.
-    return site.target != "cuda" or (mask.is_empty and site.dtype.itemsize == 2)
-
-
-def groups(site: Site, mask: Mask) -> bool:
-    """SDPA's `enable_gqa`."""
-    return _shares_heads(site, mask) and site.key.axes[1] != site.axes.head
-
-
-def operands(site: Site, mask: Mask, emitter: Emitter) -> list[Node]:
-    keys_and_values = [site.key, site.value] if _shares_heads(site, mask) else repeated_heads(site)
-    nodes = [emitter.whole(x.term, x.axes) for x in (site.query, *keys_and_values)]
-    return [with_adjacent_features(node, emitter) for node in nodes] if site.target == "cuda" else nodes
-
-
-def with_adjacent_features(node: Node, emitter: Emitter) -> Node:
-    """Every fused kernel of CUDA needs a last stride of 1."""
-    if compat.size_expr(example(node).stride(-1)) == 1:
-        return node
-    return emitter.call("clone", node, memory_format=torch.contiguous_format)
-
-
-def along_keys(mask: Node, site: Site, emitter: Emitter) -> Node:
-    """On CUDA that goes for the mask too, which therefore cannot broadcast along the keys."""
-    if site.target != "cuda":
-        return mask
-    shape = (*shape_of(example(mask))[:-1], site.axes.key.size)
-    return emitter.builder.shared(
-        (along_keys, mask, shape), lambda: with_adjacent_features(emitter.builder.expand(mask, shape), emitter)
-    )
 
 
 def repeated_heads(site: Site) -> list[Operand]:

@@ -1,6 +1,7 @@
 """Strict references for the kernels that only a GPU has. Each refuses what the real one refuses or gets wrong."""
 
 import contextlib
+import copy
 import importlib
 import itertools
 import math
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch.nn.attention.flex_attention import noop_mask
 
 from attnpass import compat
@@ -17,13 +19,45 @@ flex_ops = importlib.import_module("torch._higher_order_ops.flex_attention")
 flash_calls, flex_calls = [], []
 
 
+def _is_aligned(x):
+    return x.stride(-1) == 1 and not any(
+        n * x.itemsize % 16 for n in (x.storage_offset(), x.size(-1), *x.stride()[:-1])
+    )
+
+
+def _fused_sdpa(query, key, value, mask, *, is_causal, enable_gqa, **options):
+    """Refuses a call for which CUDA has no fused kernel, or a faulty one."""
+    assert all(map(_is_aligned, (query, key, value)))
+    if enable_gqa:
+        _check_operands(query, key, value)
+        assert mask is None
+        assert not is_causal or query.size(2) == key.size(2)
+    if mask is not None and mask.is_floating_point():
+        assert (mask.dtype, mask.stride(-1), mask.storage_offset() * mask.itemsize % 16) == (query.dtype, 1, 0)
+        assert not mask.requires_grad or any(x.requires_grad for x in (query, key, value))
+        assert (mask.amax(-1) > -2e38).all()  # in base 2 such a row is all -inf
+    return F.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=is_causal, enable_gqa=enable_gqa, **options
+    )
+
+
+@torch._dynamo.register_backend
+def only_fused_sdpa(module, inputs):
+    """A `compiler` for graphs in which attnpass wrote every SDPA call."""
+    module = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
+    for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+        node.target = _fused_sdpa
+    module.recompile()
+    return module
+
+
 def _check_operands(query, key, value):
     assert query.dtype == key.dtype == value.dtype in limits.FLASH_DTYPES
     assert key.shape == value.shape
     assert query.size(-1) == key.size(-1) <= 256
     assert query.size(-1) % 8 == 0
     assert query.size(1) % key.size(1) == 0
-    assert all(x.stride(-1) == 1 for x in (query, key, value))
+    assert all(map(_is_aligned, (query, key, value)))
 
 
 def _one_sequence(query, key, value, left, right, scale):

@@ -22,8 +22,10 @@ from tests.harness import assert_same, padding, qkv, with_gradients
 
 
 def listing(module, after=""):
-    """The calls by name, without the arithmetic on sizes that differs between releases."""
+    """The calls by name. Those that restore the strides of eager's output are left out, as they differ by chip."""
     names = [name_of(node) for node in module.graph.nodes if node.op.startswith("call")]
+    while names[-1] in ("permute", "clone"):
+        names.pop()
     return textwrap.fill(" ".join(names[names.index(after) if after else 0 :]), 100)
 
 
@@ -41,11 +43,11 @@ def test_the_graphs_of_the_flash_routes():
         listing(graphs[1], "pack_keys"),
         """\
 pack_keys getitem getitem getitem getitem getitem getitem flatten flatten flatten index_select where
-index_select where arange mul _varlen_attn getitem unflatten permute where clone""",
+index_select where arange mul _varlen_attn getitem unflatten permute where""",
     )
     assert_expected_inline(
         listing(graphs[2], "varlen_plan_reusable"),
-        """varlen_plan_reusable getitem getitem varlen_attend getitem permute clone""",
+        """varlen_plan_reusable getitem getitem varlen_attend getitem""",
     )
 
 
@@ -95,7 +97,6 @@ def test_a_whole_compilation_on_fake_cuda_tensors(kernel):
 @pytest.mark.parametrize(("function", "kernel"), [(padded, "varlen"), (causal_padded, "flex")])
 def test_a_recording_replays_right_on_other_values(function, kernel):
     """As a device graph does, a trace freezes every decision that was made on the host."""
-
     inputs = operands(140, requires_grad=False)
     compiled = OnCuda(function, kernel).check(*inputs, padding(140, 3, total=140))
     (graph,) = compiled.graphs
@@ -110,7 +111,6 @@ def test_a_recording_replays_right_on_other_values(function, kernel):
 
 
 def test_inductor_keeps_planned_calls_out_of_device_graphs():
-
     unsafe = {}
 
     def record(nodes):

@@ -12,7 +12,7 @@ QUICK = [("gemma2_softcap_eager", "flex"), ("llama_packed_sdpa", "varlen")]
 MORE = [
     *((name, "flex") for name in ("llama_left_padded_eager", "t5_padded_eager", "bloom_alibi_eager", "nanogpt")),
     *((name, "varlen") for name in ("bert_padded_sdpa", "llama_right_padded_eager")),
-    *((name, "sdpa") for name in ("bert_padded_eager", "llama_left_padded_eager")),
+    *((name, "sdpa") for name in ("bert_padded_eager", "llama_left_padded_eager", "t5_padded_eager")),
 ]
 WITHOUT_GPU = [] if DEVICE == "cuda" else [pytest.mark.slow]
 

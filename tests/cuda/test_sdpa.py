@@ -17,6 +17,14 @@ def sdpa_call(compiled):
     return node
 
 
+def fused(function):
+    return OnCuda(function, compiler="only_fused_sdpa")
+
+
+def biased(q, k, v, bias):
+    return (q @ k.mT / 4 + bias).softmax(-1).to(v.dtype) @ v
+
+
 def causal_from_end(q, k, v):
     i, j = indices(q, k)
     k, v = (x.repeat_interleave(2, 1) for x in (k, v))
@@ -113,6 +121,72 @@ def test_the_kernel_gets_a_last_stride_of_one():
     q, k, v = qkv()
     call = sdpa_call(OnCuda(attend).check(q / 4, k.mT.contiguous(), v, padding(70, 31)))
     assert [x.meta["example_value"].stride(-1) for x in call.args] == [1] * 4
+
+
+@pytest.mark.parametrize(("start", "size"), [(0, 16), (1, 16), (0, 13)])
+def test_the_kernel_gets_aligned_operands(start, size):
+    def attend(*packed):
+        q, k, v = (x[..., start : start + size] for x in packed)
+        return hidden_by("added", -math.inf, q, k, v, torch.ge(*indices(q, k)))
+
+    fused(attend).check(*qkv(size=17 + 7 * start, dtype=torch.float16, requires_grad=True))
+
+
+@pytest.mark.parametrize(("keys", "value_size"), [(50, 16), (40, 32)])
+def test_heads_stay_repeated_where_flash_cannot_take_the_call(keys, value_size):
+    def attend(q, k, v):
+        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, torch.ge(*indices(q, k)))
+
+    fused(attend).check(*qkv(40, keys, kv_heads=2, value_size=value_size, dtype=torch.float16))
+
+
+def test_what_would_crash_the_fused_kernels_is_declined():
+    assert "at most 65535" in refusal(biased, "sdpa", *qkv(2, batch=65536, heads=1, size=4), torch.zeros(2, 2))
+
+    def attend(q, k, v, slopes):
+        i, j = indices(q, k)
+        return biased(q, k, v, slopes * (i - j))
+
+    assert "Only the bias" in refusal(attend, "sdpa", *qkv(), torch.rand(4, 1, 1, requires_grad=True))
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "mask_dtype"),
+    [(torch.float32, torch.float32), (torch.bfloat16, torch.bfloat16), (torch.bfloat16, torch.float32)],
+)
+def test_a_float_mask_that_is_data_is_fused(dtype, mask_dtype, training):
+    compiled, lowest = fused(biased), torch.finfo(mask_dtype).min
+    q, k, v = qkv(20, dtype=dtype, requires_grad=training)
+    causal = torch.ge(*indices(q, k))
+    live = padding(0, 9, total=20).flip(1)[:, None, None]
+    for future, padded in ((lowest, lowest), (-math.inf, lowest), (-1e9, -1e9), (-10000.0, -10000.0)):
+        mask = torch.randn(2, 1, 20, 20).where(live, padded).where(causal, future).to(mask_dtype)
+        # Beside -10000, float32 keeps three digits of a score.
+        if padded != -10000 or mask_dtype == torch.bfloat16:
+            compiled.check(q, k, v, mask.requires_grad_(training and dtype == mask_dtype))
+    if not training:
+        compiled.check(q, k, v, torch.where(live & causal, 0, -math.inf).to(mask_dtype))
+    assert len(compiled.graphs) == 1
+
+
+def test_scores_that_a_data_mask_may_not_swallow_are_kept_unrounded():
+    q, k, v = qkv(20, dtype=torch.bfloat16)
+    inputs = q * 8, k, v, torch.full((20, 20), -2000, dtype=torch.bfloat16)
+    assert_same(fused(biased)(*moved(inputs)).cpu(), biased(*(x.double() for x in inputs)).bfloat16())
+
+
+def test_the_data_masks_that_stay_unfused():
+    assert "rounds away" in refusal(biased, "sdpa", *qkv(9, dtype=torch.float16), torch.zeros(9, 9).half())
+    assert "twice the head size" in refusal(biased, "sdpa", *qkv(9, size=128, requires_grad=True), torch.zeros(9, 9))
+
+
+def test_a_fill_that_the_operands_cannot_hold_is_not_turned_into_minus_infinity():
+    def attend(q, k, v, pad):
+        return biased(q, k, v, torch.where(pad[:, None, None], 0, -1e9))
+
+    assert "cannot hold" in refusal(attend, "sdpa", *qkv(dtype=torch.float16), padding(0, 31))
 
 
 def test_a_preview_says_which_kernels_would_take_a_site_and_how_to_ask():

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 
 import attnpass
 from attnpass.compat import cuda
-from attnpass.lowering.cuda import ops
-from attnpass.lowering.cuda.schedule import Packed
+from attnpass.lowering.cuda import ops, schedule
 from attnpass.lowering.varlen.outline import Outline
 from tests.cuda import stand_in
 from tests.cuda.runs import DEVICE, ON_GPU, OnCuda, documents, hidden_by, indices, moved, refusal, same_document
@@ -63,6 +62,12 @@ def test_documents_are_one_call():
     compiled = OnCuda(packed, "varlen").check(*operands(kv_heads=2), documents([10, 1, 19], [30]))
     assert compiled.site.rewrites == ["plan_sequences"]
     assert_calls(([10, 1, 19, 30], [10, 1, 19, 30], (-1, 0)))
+
+
+def test_more_documents_than_one_launch_holds_are_split(monkeypatch):
+    monkeypatch.setattr(schedule, "MAX_GRID", 3)
+    OnCuda(packed, "varlen").check(*operands(), documents([10, 1, 19], [30]))
+    assert_calls(([10, 1, 19], [10, 1, 19], (-1, 0)), ([30], [30], (-1, 0)))
 
 
 def test_causal_padding_on_either_side_and_with_holes():
@@ -139,7 +144,9 @@ def test_any_outline_equals_sdpa():
         want = with_gradients(F.scaled_dot_product_attention, *inputs, keep)
         assert_same(moved(with_gradients(planned, *moved(inputs)), "cpu"), want)
         assert seen.cpu().equal(keep.any(-1, keepdim=True))
-        as_sequences += isinstance(ops._schedule(*(x.transpose(1, 2) for x in inputs[:2]), plan, table), Packed)
+        as_sequences += isinstance(
+            ops._schedule(*(x.transpose(1, 2) for x in inputs[:2]), plan, table), schedule.Packed
+        )
     assert 90 < as_sequences < 120
 
 

@@ -10,6 +10,7 @@ from attnpass.site import Site
 FLASH_DTYPES = (torch.float16, torch.bfloat16)
 MAX_HEAD_SIZE = 256
 _HEAD_SIZE_STEP = 8
+MAX_GRID = 65535  # the fused kernels launch a block for each batch entry and each head
 _MAX_HEAD_SIZE_IN_SMALL_MEMORY = 192  # for flash backward, on chips with less shared memory than an A100
 
 
@@ -17,6 +18,19 @@ def require_request(name: str, requested: bool) -> None:
     """The last check of a kernel that is off by default, so that a preview shows whether it would take the site."""
     if not requested:
         raise Declined(f'It would take this site, but has never run on a GPU. Ask for it with kernels=["{name}"].')
+
+
+def check_grid(site: Site) -> None:
+    if not all(compat.guard(sympy.Le(axis.size, MAX_GRID), site.result) for axis in site.axes[:2]):
+        raise Declined(f"CUDA's fused kernels take at most {MAX_GRID} batch entries and as many heads.")
+
+
+def takes_flash(site: Site) -> bool:
+    try:
+        check_flash(site)
+    except Declined:
+        return False
+    return True
 
 
 def check_flash(site: Site) -> None:
@@ -36,6 +50,7 @@ def check_flash(site: Site) -> None:
         raise Declined("The flash kernel needs K and V of one head size.")
     if not (compat.divides(_HEAD_SIZE_STEP, size, fake) and compat.guard(sympy.Le(size, MAX_HEAD_SIZE), fake)):
         raise Declined(f"The flash kernel needs a head size that is a multiple of 8, up to {MAX_HEAD_SIZE}.")
+    check_grid(site)
     if fake.device.type == "cuda" and torch.cuda.is_available():  # a preview has no chip to ask
         _check_chip(site)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attnpass import compat
 from attnpass.compat import cuda
+from attnpass.lowering.cuda.limits import MAX_GRID
 from attnpass.lowering.varlen.outline import Outline, sent
 from attnpass.lowering.varlen.plan import Sizes
 from attnpass.lowering.varlen.sequences import Group, Sequences
@@ -49,6 +50,9 @@ class FlashSequences(Sequences[Window]):
         diagonal = self._row + keys - self._query_counts[self._sequence]
         first = torch.zeros_like(keys) if window.left == UNLIMITED else diagonal - window.left
         return first, keys if window.right == UNLIMITED else diagonal + window.right
+
+    def _for_one_call(self, window: Window, fitting: Tensor) -> Tensor:
+        return fitting & (fitting.cumsum(0) <= MAX_GRID)
 
     def _fit(self, window: Window) -> Tensor:
         return super()._fit(window) & ((self._query_counts <= self._key_counts) | (window == Window()))

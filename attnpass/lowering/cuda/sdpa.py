@@ -6,19 +6,17 @@ from dataclasses import replace
 
 import sympy
 import torch
-import torch.nn.functional as F
 from torch.fx import Node
 
 from attnpass import compat
 from attnpass.compat import cuda
-from attnpass.errors import Declined
 from attnpass.lowering import empty_rows, sdpa
-from attnpass.lowering.cuda.limits import check_flash
+from attnpass.lowering.cuda import calls, shifted
+from attnpass.lowering.cuda.limits import check_grid, takes_flash
 from attnpass.lowering.cuda.reading import Reading, has_tame_bias, plain_mask, read, sure_keys
 from attnpass.lowering.kernel import Attended, Skipping
 from attnpass.masks import algebra, pointwise
 from attnpass.masks.emit import Emitter
-from attnpass.masks.scores import Mask
 from attnpass.masks.terms import TRUE, float_dtype
 from attnpass.site import Site
 
@@ -27,9 +25,7 @@ _MODERATE_FILL = torch.finfo(torch.float16).min
 
 
 def _reading(site: Site) -> Reading | None:
-    """None leaves the site to the portable kernel."""
-    if site.unexpressed or site.softcap or site.sinks is not None or site.wants_statistics:
-        return None
+    """None if the mask goes to SDPA as a tensor of its own values."""
     reading = read(site)
     if reading is None or (reading.bias is not None and _rounds_bias(site)):
         return None
@@ -51,11 +47,8 @@ def _flag(site: Site, reading: Reading) -> str | None:
         return "causal_flag"
     if reading.keep != algebra.at_least(query.value + key.size - query.size, key.value):
         return None
-    try:
-        check_flash(site)
-    except Declined:
-        return None
-    return "causal_from_end" if compat.guard(sympy.Ge(key.size, query.size), site.result) else None
+    takes = takes_flash(site) and compat.guard(sympy.Ge(key.size, query.size), site.result)
+    return "causal_from_end" if takes else None
 
 
 def _adds_harmlessly(site: Site) -> bool:
@@ -67,10 +60,20 @@ def _adds_harmlessly(site: Site) -> bool:
     return bool(sure_keys(mask.keep, site.axes)) or (keeps_digits and (mask.bias is None or site.dtype.itemsize > 2))
 
 
+def _needs_shift(site: Site) -> bool:
+    """For a site without a reading."""
+    return site.spelling != "sdpa" and plain_mask(site).bias is not None and not _adds_harmlessly(site)
+
+
 def check(site: Site, requested: bool) -> None:
-    if _reading(site) is None:
-        # All that the portable kernel asks beyond the site's features is about its mask.
-        sdpa.check(replace(site, mask=Mask()) if _adds_harmlessly(site) else site, requested)
+    sdpa.check_features(site)
+    check_grid(site)
+    if _reading(site) is not None or _adds_harmlessly(site):
+        return
+    if _needs_shift(site):
+        shifted.check(site)
+    else:
+        sdpa.check(site, requested)
 
 
 def rewrites(site: Site) -> list[str]:
@@ -82,36 +85,54 @@ def skips(site: Site) -> Skipping:
     return Skipping.SOME if rewrites(site) else sdpa.skips(site)
 
 
+def _shares_heads(site: Site, top_left_causal: bool) -> bool:
+    """Without flash, grouped heads may leave SDPA no fused kernel. Flash refuses `is_causal` with unequal lengths."""
+    is_square = site.axes.query.size == site.axes.key.size
+    return site.key.axes[1] != site.axes.head and (is_square or not top_left_causal) and takes_flash(site)
+
+
 def emit(site: Site, emitter: Emitter) -> Attended | None:
-    if (reading := _reading(site)) is None:
-        return sdpa.emit(site, emitter)
-    flag, call = _flag(site, reading), emitter.call
-    from_end = flag == "causal_from_end" and cuda.has_kernel(cuda.FLASH, site.result.device)
-    if not (from_end or flag == "causal_flag" or plain_mask(site).is_empty):
-        return Attended(_masked(site, reading, emitter))
-    operands = sdpa.operands(site, Mask(), emitter)
-    if from_end:
+    reading, call = _reading(site), emitter.call
+    flag = None if reading is None else _flag(site, reading)
+    if flag == "causal_from_end" and cuda.has_kernel(cuda.FLASH, site.result.device):
+        operands = [calls.aligned(x, emitter) for x in calls.operands(site, emitter, shares_heads=True)]
         return Attended(call(operator.getitem, call(cuda.FLASH, *operands, site.dropout, True, scale=site.scale), 0))
-    options = {"dropout_p": site.dropout, "is_causal": flag is not None, "scale": site.scale}
-    return Attended(call(F.scaled_dot_product_attention, *operands, **options, enable_gqa=sdpa.groups(site, Mask())))
-
-
-def _masked(site: Site, reading: Reading, emitter: Emitter) -> Node:
-    """The kernels disagree about a row without a key, so they get none: such rows are opened, and put right after."""
-    call = emitter.call
-    mask = Mask(reading.keep, reading.bias, adds_score=site.mask.adds_score)
-    query, key, value = sdpa.operands(site, mask, emitter)
-    poisoned = None
+    is_bare = flag == "causal_flag" or site.mask.is_empty or plain_mask(site).is_empty
+    is_causal = flag == "causal_flag" or site.causal
+    shares_heads = is_bare and _shares_heads(site, is_causal)
+    idle_rewrites = {"logical_not"} if shares_heads else {"logical_not", "undo_repeat_kv"}
+    if site.spelling == "sdpa" and reading is None and idle_rewrites.issuperset(site.rewrites):
+        return None
+    operands = calls.operands(site, emitter, shares_heads)
+    if is_bare:
+        return Attended(calls.attend(site, operands, None, emitter, is_causal))
+    mask, poisoned = plain_mask(site), None
     if not mask.adds_score and mask.keep is not TRUE:
-        key, poisoned = sdpa.without_bad_keys(key, site, mask, emitter)
+        operands[1], poisoned = sdpa.without_bad_keys(operands[1], site, mask, emitter)
+    if reading is not None:
+        out = _masked(site, reading, operands, emitter)
+    elif _needs_shift(site):
+        out = _shifted(site, operands, emitter)
+    else:
+        out = calls.attend(site, operands, emitter.tensor(sdpa.mask_term(site, mask), site.axes), emitter)
+    return Attended(out if poisoned is None else call(torch.where, poisoned, math.nan, out))
+
+
+def _masked(site: Site, reading: Reading, operands: list[Node], emitter: Emitter) -> Node:
+    """The kernels disagree about a row without a key, so they get none: such rows are opened, and put right after."""
     given, seen = _given_mask(site, reading, emitter)
-    drops_empty_rows = reading.averages and site.dropout > 0
-    if seen is not None and drops_empty_rows:
-        query, key = _without_scores(query, key, seen, site, emitter)
-    out = call(F.scaled_dot_product_attention, query, key, value, given, dropout_p=site.dropout, scale=site.scale)
-    if seen is not None and not drops_empty_rows:
-        out = empty_rows.restored(out, seen, site, reading.averages, emitter)
-    return out if poisoned is None else call(torch.where, poisoned, math.nan, out)
+    if seen is not None and reading.averages and site.dropout > 0:
+        # The kernel then averages V under its own dropout.
+        return calls.attend(site, _without_scores(operands, seen, site.mask.adds_score, site, emitter), given, emitter)
+    out = calls.attend(site, operands, given, emitter)
+    return out if seen is None else empty_rows.restored(out, seen, site, reading.averages, emitter)
+
+
+def _shifted(site: Site, operands: list[Node], emitter: Emitter) -> Node:
+    rows = shifted.rows(site, emitter)
+    kept = shifted.keeps_scores(operands[0], operands[1], rows.swallows, site, emitter)
+    out = calls.attend(site, _without_scores(operands, kept, True, site, emitter), rows.lowered, emitter)
+    return empty_rows.restored(out, rows.seen, site, False, emitter)
 
 
 def _given_mask(site: Site, reading: Reading, emitter: Emitter) -> tuple[Node, Node | None]:
@@ -126,21 +147,22 @@ def _given_mask(site: Site, reading: Reading, emitter: Emitter) -> tuple[Node, N
             given = call(torch.logical_or, given, call(torch.logical_not, seen))
         elif seen is not None:
             given = call(torch.where, seen, given, 0.0)
-        return sdpa.along_keys(given, site, emitter), seen
+        return given, seen
 
-    return emitter.builder.shared((_given_mask, keep, bias, reading.may_be_empty, site.axes.key), make)
+    return emitter.builder.shared((_given_mask, keep, bias, reading.may_be_empty), make)
 
 
-def _without_scores(query: Node, key: Node, seen: Node, site: Site, emitter: Emitter) -> tuple[Node, Node]:
-    """Q and K whose scores are zero in the empty rows, so that the kernel averages V there under its own dropout."""
-    call = emitter.call
-    if not (site.differentiable and site.mask.adds_score):
-        return call(torch.where, seen, query, 0.0), key
+def _without_scores(operands: list[Node], kept: Node, adds: bool, site: Site, emitter: Emitter) -> list[Node]:
+    """Operands whose scores are zero outside the `kept` rows."""
+    call, (query, key, value) = emitter.call, operands
+    if not (site.differentiable and adds):
+        return [call(torch.where, kept, query, 0.0), key, value]
     # An added fill swallows the scores but not their gradient. Q's comes through Q - Q, and K's through as many
     # features again, which hold Q against K - K.
     fixed = call("detach", query)
-    queries = [call(torch.where, seen, query, call(torch.sub, query, fixed)), call(torch.where, seen, 0.0, fixed)]
-    return call(torch.cat, queries, -1), call(torch.cat, [key, call(torch.sub, key, call("detach", key))], -1)
+    queries = [call(torch.where, kept, query, call(torch.sub, query, fixed)), call(torch.where, kept, 0.0, fixed)]
+    keys = [key, call(torch.sub, key, call("detach", key))]
+    return [call(torch.cat, queries, -1), call(torch.cat, keys, -1), value]
 
 
 SDPA = replace(sdpa.SDPA, check=check, emit=emit, rewrites=rewrites, skips=skips)

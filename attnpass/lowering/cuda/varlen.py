@@ -10,7 +10,7 @@ from torch.fx import Node
 from attnpass.compat import cuda
 from attnpass.errors import Declined
 from attnpass.lowering import empty_rows, sdpa
-from attnpass.lowering.cuda import ops
+from attnpass.lowering.cuda import calls, ops
 from attnpass.lowering.cuda.limits import check_flash, require_request
 from attnpass.lowering.cuda.reading import Reading, read
 from attnpass.lowering.cuda.schedule import UNLIMITED, Window, longest_queries
@@ -88,7 +88,7 @@ def emit(site: Site, emitter: Emitter) -> Attended:
     reading, call = _read(site), emitter.call
     keys_and_values = (site.key, site.value) if cuda.varlen_shares_heads() else sdpa.repeated_heads(site)
     operands = [
-        sdpa.with_adjacent_features(emitter.whole(x.term, tuple(x.axes[dim] for dim in _TOKENS_FIRST)), emitter)
+        calls.aligned(emitter.whole(x.term, tuple(x.axes[dim] for dim in _TOKENS_FIRST)), emitter)
         for x in (site.query, *keys_and_values)
     ]
     if (window := _fixed_window(reading.keep, site.axes)) is not None:
