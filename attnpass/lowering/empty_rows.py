@@ -2,12 +2,23 @@
 
 import math
 
+import sympy
 import torch
+from sympy.logic.boolalg import Boolean
 from torch.fx import Node
 
 from attnpass.masks import algebra
+from attnpass.masks.bounds import within
 from attnpass.masks.emit import Emitter
-from attnpass.site import Site
+from attnpass.masks.terms import TRUE, ZERO
+from attnpass.site import Axes, Site
+
+
+def sure_keys(keep: Boolean, axes: Axes) -> list[sympy.Expr]:
+    """Keys, in terms of the query, that it sees whatever the data are."""
+    query, key = axes.query, axes.key
+    guesses = query.value, algebra.expanded(query.value + key.size - query.size), ZERO, key.size - 1
+    return [x for x in guesses if within(x, key.size) and algebra.substitute(keep, {key: x}) is TRUE]
 
 
 def restored(out: Node, seen: Node, site: Site, averages: bool, emitter: Emitter) -> Node:

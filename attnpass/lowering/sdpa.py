@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from attnpass.errors import Declined
+from attnpass.lowering.empty_rows import sure_keys
 from attnpass.lowering.kernel import Attended, Kernel, Skipping
 from attnpass.masks import algebra, pointwise
 from attnpass.masks.emit import Emitter
 from attnpass.masks.scores import Mask
-from attnpass.masks.terms import TRUE, Term
+from attnpass.masks.terms import TRUE, Term, float_dtype
 from attnpass.site import Operand, Site
 
 # SDPA can only add a fill. From here down, adding it and overwriting with it differ by less than they round.
@@ -39,12 +40,21 @@ def check(site: Site, requested: bool) -> None:
         raise Declined("SDPA's fused gradient is wrong for a row that only a large finite fill or bias hides.")
     if site.score_dtype is not None and (mask.bias is not None or mask.fill > -1e30) and mask.adds_score:
         raise Declined("Eager rounds the masked scores to 16 bits, which SDPA does not, and empty rows would differ.")
-    if finite and site.spelling != "sdpa" and _overflows(mask.fill, site.dtype):
-        raise Declined(f"SDPA takes its mask in {site.dtype}, which cannot hold a fill of {mask.fill:g}.")
+    if finite and site.spelling != "sdpa" and (rounds_bias(site) or _loses_fill(site)):
+        raise Declined(f"SDPA takes its mask in {site.dtype}, which cannot hold this fill or bias.")
 
 
-def _overflows(fill: float, dtype: torch.dtype) -> bool:
-    return fill != -math.inf and pointwise.number(pointwise.constant(fill, dtype)) == -math.inf
+def rounds_bias(site: Site) -> bool:
+    """SDPA takes a bias in the dtype of Q, which may be narrower than eager's scores."""
+    dtype = None if site.mask.bias is None else float_dtype(site.mask.bias)
+    return dtype is not None and dtype.itemsize > site.dtype.itemsize and site.score_dtype is None
+
+
+def _loses_fill(site: Site) -> bool:
+    """Whether a finite fill would become -inf, in a mask that may hide a whole row."""
+    fill = site.mask.fill
+    overflows = fill != -math.inf and pointwise.number(pointwise.constant(fill, site.dtype)) == -math.inf
+    return overflows and not sure_keys(site.whole_mask.keep, site.axes)
 
 
 def _overwrites_finitely(mask: Mask) -> bool:

@@ -189,6 +189,13 @@ def test_a_fill_that_the_operands_cannot_hold_is_not_turned_into_minus_infinity(
     assert "cannot hold" in refusal(attend, "sdpa", *qkv(dtype=torch.float16), padding(0, 31))
 
 
+def test_the_portable_kernel_does_not_narrow_a_data_mask():
+    inputs = *qkv(9, dtype=torch.bfloat16), torch.full((9, 9), torch.finfo(torch.float32).min)
+    compiled = OnCuda(biased, "sdpa", target="cpu", strict=False)
+    assert_same(compiled(*inputs), biased(*inputs))
+    assert "cannot hold" in compiled.site.declined[0]
+
+
 def test_a_preview_says_which_kernels_would_take_a_site_and_how_to_ask():
     def attend(q, k, v, pad):
         return F.scaled_dot_product_attention(q, k, v, pad[:, None, None])

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import sympy
 from sympy.logic.boolalg import Boolean
 
+from attnpass.lowering.empty_rows import sure_keys
 from attnpass.masks import algebra, pointwise
-from attnpass.masks.bounds import within
 from attnpass.masks.scores import FAINT, Mask
-from attnpass.masks.terms import TRUE, ZERO, Const, Op, Term, axes_in, leaves_in
+from attnpass.masks.terms import TRUE, Const, Op, Term, axes_in, leaves_in
 from attnpass.site import Axes, Site
 
 # Adding this much to a score leaves nothing of the score.
@@ -46,13 +46,6 @@ def read(site: Site) -> Reading | None:
         return None
     may_be_empty = not sure_keys(mask.keep, site.axes)
     return Reading(mask.keep, mask.bias, may_be_empty, may_be_empty and mask.fill != -math.inf)
-
-
-def sure_keys(keep: Boolean, axes: Axes) -> list[sympy.Expr]:
-    """Keys, in terms of the query, that it sees whatever the data are."""
-    query, key = axes.query, axes.key
-    guesses = query.value, algebra.expanded(query.value + key.size - query.size), ZERO, key.size - 1
-    return [x for x in guesses if within(x, key.size) and algebra.substitute(keep, {key: x}) is TRUE]
 
 
 def has_tame_bias(mask: Mask, axes: Axes) -> bool:

@@ -13,11 +13,11 @@ from attnpass.compat import cuda
 from attnpass.lowering import empty_rows, sdpa
 from attnpass.lowering.cuda import calls, shifted
 from attnpass.lowering.cuda.limits import check_grid, takes_flash
-from attnpass.lowering.cuda.reading import Reading, has_tame_bias, plain_mask, read, sure_keys
+from attnpass.lowering.cuda.reading import Reading, has_tame_bias, plain_mask, read
 from attnpass.lowering.kernel import Attended, Skipping
 from attnpass.masks import algebra, pointwise
 from attnpass.masks.emit import Emitter
-from attnpass.masks.terms import TRUE, float_dtype
+from attnpass.masks.terms import TRUE
 from attnpass.site import Site
 
 # Beside a fill down to here, float32 keeps as much of a row's log-sum-exp as it does of eager's scores.
@@ -27,15 +27,9 @@ _MODERATE_FILL = torch.finfo(torch.float16).min
 def _reading(site: Site) -> Reading | None:
     """None if the mask goes to SDPA as a tensor of its own values."""
     reading = read(site)
-    if reading is None or (reading.bias is not None and _rounds_bias(site)):
+    if reading is None or (reading.bias is not None and sdpa.rounds_bias(site)):
         return None
     return reading if site.spelling != "sdpa" or _flag(site, reading) == "causal_from_end" else None
-
-
-def _rounds_bias(site: Site) -> bool:
-    """SDPA takes a bias in the dtype of Q, which may be narrower than eager's scores."""
-    dtype = None if site.mask.bias is None else float_dtype(site.mask.bias)
-    return dtype is not None and dtype.itemsize > site.dtype.itemsize and site.score_dtype is None
 
 
 def _flag(site: Site, reading: Reading) -> str | None:
@@ -54,10 +48,12 @@ def _flag(site: Site, reading: Reading) -> str | None:
 def _adds_harmlessly(site: Site) -> bool:
     """Whether SDPA's gradient is right although a moderate fill is added as written."""
     mask = plain_mask(site)
-    if not mask.adds_score or not has_tame_bias(mask, site.axes) or _rounds_bias(site):
+    if not mask.adds_score or not has_tame_bias(mask, site.axes) or sdpa.rounds_bias(site):
         return False
     keeps_digits = mask.fill >= _MODERATE_FILL and site.score_dtype is None
-    return bool(sure_keys(mask.keep, site.axes)) or (keeps_digits and (mask.bias is None or site.dtype.itemsize > 2))
+    return bool(empty_rows.sure_keys(mask.keep, site.axes)) or (
+        keeps_digits and (mask.bias is None or site.dtype.itemsize > 2)
+    )
 
 
 def _needs_shift(site: Site) -> bool:
