@@ -138,6 +138,16 @@ def test_the_math_backend_has_the_true_gradient_on_empty_rows():
     check(attend, *qkv(requires_grad=True), torch.where(padding(0, 30), 0, torch.finfo().min)[:, None, None])
 
 
+@pytest.mark.parametrize(("target", "kernel"), [("cpu", "sliced_sdpa"), ("cuda", "sdpa")])
+def test_no_sdpa_call_is_added_where_the_program_has_narrowed_its_backends(target, kernel):
+    def attend(q, k, v):
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return (q @ k.mT).softmax(-1) @ v
+
+    site = check(attend, *qkv(), target=target, kernels=[kernel], strict=False).site
+    assert "math backend off" in site.declined[0]
+
+
 def test_a_float32_scalar_is_not_rounded_before_it_multiplies_a_half_mask():
     def attend(q, k, v, pad, fill):
         return sdpa(q, k, v, (1 - pad[:, None, None].half()) * fill)

@@ -15,13 +15,15 @@ from attnpass.graph.nodes import argument, is_torch_call, name_of
 class Modes:
     records_gradients: bool
     allows_flash: bool  # SDPA may pick its fused kernel
+    allows_math: bool  # SDPA may fall back on plain ops, and so takes any call
     forward_ad: bool
     autocast: Mapping[str, torch.dtype | None] = field(default_factory=dict)  # by device type; None where it is off
 
     @classmethod
     def now(cls) -> "Modes":
         """Dynamo calls a backend in the state in which the graph starts."""
-        return cls(torch.is_grad_enabled(), torch.backends.cuda.flash_sdp_enabled(), compat.in_dual_level())
+        sdpa = torch.backends.cuda  # its switches hold on every device
+        return cls(torch.is_grad_enabled(), sdpa.flash_sdp_enabled(), sdpa.math_sdp_enabled(), compat.in_dual_level())
 
     def autocast_dtype(self, device: str) -> torch.dtype | None:
         if device in self.autocast:
@@ -57,7 +59,7 @@ def modes_along(nodes: Sequence[Node], start: Modes) -> dict[Node, Modes]:
             modes = replace(modes, records_gradients=found.get(argument(node, 0, "mode"), start).records_gradients)
         elif name == "_sdpa_kernel":
             backends = [backend.args[0] for backend in argument(node, 0, "backends")]
-            modes = replace(modes, allows_flash="FLASH_ATTENTION" in backends)
+            modes = replace(modes, allows_flash="FLASH_ATTENTION" in backends, allows_math="MATH" in backends)
         elif name in ("_enter_dual_level", "_exit_dual_level"):
             modes = replace(modes, forward_ad=name == "_enter_dual_level")
     return found

@@ -25,6 +25,12 @@ def check_features(site: Site) -> None:
         raise Declined(site.unexpressed)
     if site.softcap or site.sinks is not None or site.wants_statistics:
         raise Declined("SDPA has no softcap, sinks or log-sum-exp.")
+    check_backends(site)
+
+
+def check_backends(site: Site) -> None:
+    if site.spelling != "sdpa" and not site.lifter.index.modes[site.anchor].allows_math:
+        raise Declined("The program has switched SDPA's math backend off, so a new SDPA call might find no kernel.")
 
 
 def check(site: Site, requested: bool) -> None:

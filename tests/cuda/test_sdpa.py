@@ -151,35 +151,20 @@ def test_what_would_crash_the_fused_kernels_is_declined():
     assert "Only the bias" in refusal(attend, "sdpa", *qkv(), torch.rand(4, 1, 1, requires_grad=True))
 
 
-@pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize(
-    ("dtype", "mask_dtype"),
-    [(torch.float32, torch.float32), (torch.bfloat16, torch.bfloat16), (torch.bfloat16, torch.float32)],
-)
-def test_a_float_mask_that_is_data_is_fused(dtype, mask_dtype, training):
-    compiled, lowest = fused(biased), torch.finfo(mask_dtype).min
-    q, k, v = qkv(20, dtype=dtype, requires_grad=training)
+def test_a_float_mask_that_is_data_is_fused():
+    compiled, lowest, (q, k, v) = fused(biased), torch.finfo().min, qkv(20)
     causal = torch.ge(*indices(q, k))
     live = padding(0, 9, total=20).flip(1)[:, None, None]
-    for future, padded in ((lowest, lowest), (-math.inf, lowest), (-1e9, -1e9), (-10000.0, -10000.0)):
-        mask = torch.randn(2, 1, 20, 20).where(live, padded).where(causal, future).to(mask_dtype)
-        # Beside -10000, float32 keeps three digits of a score.
-        if padded != -10000 or mask_dtype == torch.bfloat16:
-            compiled.check(q, k, v, mask.requires_grad_(training and dtype == mask_dtype))
-    if not training:
-        compiled.check(q, k, v, torch.where(live & causal, 0, -math.inf).to(mask_dtype))
+    for future, padded in ((lowest, lowest), (-math.inf, lowest), (-1e9, -1e9)):
+        compiled.check(q * 4, k, v, torch.randn(2, 1, 20, 20).where(live, padded).where(causal, future))
+    compiled.check(q, k, v, torch.where(live & causal, 0, -math.inf))
     assert len(compiled.graphs) == 1
 
 
-def test_scores_that_a_data_mask_may_not_swallow_are_kept_unrounded():
-    q, k, v = qkv(20, dtype=torch.bfloat16)
-    inputs = q * 8, k, v, torch.full((20, 20), -2000, dtype=torch.bfloat16)
-    assert_same(fused(biased)(*moved(inputs)).cpu(), biased(*(x.double() for x in inputs)).bfloat16())
-
-
 def test_the_data_masks_that_stay_unfused():
-    assert "rounds away" in refusal(biased, "sdpa", *qkv(9, dtype=torch.float16), torch.zeros(9, 9).half())
-    assert "twice the head size" in refusal(biased, "sdpa", *qkv(9, size=128, requires_grad=True), torch.zeros(9, 9))
+    for dtype in (torch.float16, torch.bfloat16):
+        assert "rounds away" in refusal(biased, "sdpa", *qkv(9, dtype=dtype), torch.zeros(9, 9, dtype=dtype))
+    assert "gradient is wrong" in refusal(biased, "sdpa", *qkv(9, requires_grad=True), torch.zeros(9, 9))
 
 
 def test_a_fill_that_the_operands_cannot_hold_is_not_turned_into_minus_infinity():

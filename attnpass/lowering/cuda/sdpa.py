@@ -126,8 +126,7 @@ def _masked(site: Site, reading: Reading, operands: list[Node], emitter: Emitter
 
 def _shifted(site: Site, operands: list[Node], emitter: Emitter) -> Node:
     rows = shifted.rows(site, emitter)
-    kept = shifted.keeps_scores(operands[0], operands[1], rows.swallows, site, emitter)
-    out = calls.attend(site, _without_scores(operands, kept, True, site, emitter), rows.lowered, emitter)
+    out = calls.attend(site, _without_scores(operands, rows.keeps_scores, True, site, emitter), rows.lowered, emitter)
     return empty_rows.restored(out, rows.seen, site, False, emitter)
 
 

@@ -1,7 +1,7 @@
 """The portable kernel: torch's SDPA on the visible slices of K and V, on any device and in any dtype."""
 
 from attnpass.errors import Declined
-from attnpass.lowering import planned
+from attnpass.lowering import planned, sdpa
 from attnpass.lowering.kernel import Attended, Kernel, Skipping
 from attnpass.lowering.sliced import ops
 from attnpass.masks.emit import Emitter
@@ -12,6 +12,7 @@ def check(site: Site, requested: bool) -> None:
     if site.dropout:
         raise Declined("Backward recomputes each slice, and could not repeat its dropout.")
     planned.check_plannable(site, requested)
+    sdpa.check_backends(site)
     if requested:
         return
     if site.target != "cpu":
