@@ -25,6 +25,8 @@ def _pattern_barrier(weights: torch.Tensor) -> torch.Tensor:
 
 _pattern_barrier.register_fake(torch.empty_like)
 _BARRIER = torch.ops.attnpass.pattern_barrier.default
+_SNAPSHOT = torch.ops.attnpass.snapshot.default
+_NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16)
 
 
 def _raise_barriers(graph: Graph) -> None:
@@ -46,19 +48,38 @@ def _lower_barriers(graph: Graph) -> None:
         graph.erase_node(barrier)
 
 
-def _store_hashed_positions(graph: Graph) -> None:
-    """Inductor would multiply a C++ loop's counter by a hash's constant. That overflows, and the loop never ends."""
-    for product in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
-        positions, factor = product.args[:2]
-        if not (isinstance(positions, Node) and isinstance(factor, int) and abs(factor) >> 32):
-            continue
-        value = positions.meta["val"]
-        if isinstance(value, torch.Tensor) and value.is_cpu and value.dtype == torch.int64 and value.dim():
-            with graph.inserting_before(product):
-                stored = graph.call_function(torch.ops.attnpass.snapshot.default, (positions,))
-            with value.fake_mode:  # type: ignore[attr-defined]
-                stored.meta["val"] = value.new_empty(value.shape)
-            product.replace_input_with(positions, stored)
+def _comes_from_positions(node: Node) -> bool:
+    """Whether a value is computed from aranges and sizes alone."""
+    pending, seen = [node], {node}
+    while pending:
+        current = pending.pop()
+        if current.op != "call_function" and isinstance(current.meta.get("val"), torch.Tensor):
+            return False
+        earlier = set(current.all_input_nodes) - seen
+        pending += earlier
+        seen |= earlier
+    return True
+
+
+def _may_wrap(node: Node) -> bool:
+    value = node.meta.get("val")
+    if not isinstance(value, torch.Tensor) or not value.dim():
+        return False
+    if node.target is torch.ops.prims.convert_element_type.default and value.dtype in _NARROW_INTEGERS:
+        return node.all_input_nodes[0].meta["val"].dtype in (torch.int32, torch.int64)
+    factors = (user.args[1] for user in node.users if user.target is aten.mul.Tensor)
+    return value.dtype == torch.int64 and any(isinstance(x, int) and abs(x) >> 32 for x in factors)
+
+
+def _store_wrapping_positions(graph: Graph) -> None:
+    """Inductor computes positions from its loop counters. There uint8 does not wrap, and a hash overflows the loop."""
+    for node in [node for node in graph.nodes if _may_wrap(node) and _comes_from_positions(node)]:
+        with graph.inserting_after(node):
+            stored = graph.call_function(_SNAPSHOT, (node,))
+        value = node.meta["val"]
+        with value.fake_mode:
+            stored.meta["val"] = value.new_empty(value.shape)
+        node.replace_all_uses_with(stored, delete_user_cb=lambda user: user.target is not _SNAPSHOT)
 
 
 @functools.cache
@@ -108,7 +129,7 @@ def next_compiler(config: Config, mode: str | None, target: Target, name: str | 
     before, after = "joint_custom_pre_pass", "joint_custom_post_pass"
     hooks = {
         before: Hook(*_users_hooks(before, config), _raise_barriers),
-        after: Hook(_lower_barriers, _store_hashed_positions, *_users_hooks(after, config)),
+        after: Hook(_lower_barriers, _store_wrapping_positions, *_users_hooks(after, config)),
     }
     if target.after_decompositions:
         last = "post_grad_custom_post_pass"

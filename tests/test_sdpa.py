@@ -245,14 +245,17 @@ def test_chunks_that_do_not_divide_the_length_survive_inductor(dynamic):
     check(attend, *qkv(150), torch.arange(10) % 3 == 0, compiler="inductor", dynamic=dynamic)
 
 
-def test_a_hash_of_the_positions_survives_inductor():
-    """Stock Inductor writes past the end of this mask."""
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_positions_wrap_around_under_inductor_as_in_eager(dynamic):
+    """Stock Inductor writes past the end of the first mask, and gets the others wrong."""
 
     def attend(q, k, v):
         i, j = positions(q, k)
-        return sdpa(q, k, v, i * 6364136223846793005 + j * 2862933555777941757 > 0)
+        hashed = i * 6364136223846793005 + j * 2862933555777941757 > 0
+        masks = hashed, i.to(torch.uint8) - j.to(torch.uint8) < 100, (i * 3).to(torch.int8) >= j
+        return [sdpa(q, k, v, mask) for mask in masks]
 
-    check(attend, *qkv(130, 65), compiler="inductor")
+    check(attend, *qkv(130, 65), compiler="inductor", dynamic=dynamic)
 
 
 @pytest.mark.parametrize("kernel", ["cpu_flash", "sliced_sdpa"])
