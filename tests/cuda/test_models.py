@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+import attnpass
 from tests.cuda.runs import DEVICE, OnCuda, moved
 from tests.zoo import CASES, main_output
 
@@ -12,7 +13,7 @@ QUICK = [("gemma2_softcap_eager", "flex"), ("llama_packed_sdpa", "varlen")]
 MORE = [
     *((name, "flex") for name in ("llama_left_padded_eager", "t5_padded_eager", "bloom_alibi_eager", "nanogpt")),
     *((name, "varlen") for name in ("bert_padded_sdpa", "llama_right_padded_eager")),
-    *((name, "sdpa") for name in ("bert_padded_eager", "llama_left_padded_eager", "t5_padded_eager")),
+    *((name, "sdpa") for name in ("bert_padded_eager", "llama_left_padded_eager")),
 ]
 WITHOUT_GPU = [] if DEVICE == "cuda" else [pytest.mark.slow]
 
@@ -28,3 +29,12 @@ def test_in_bfloat16_our_error_is_at_most_twice_eagers(name, kernel):
         ours, eagers = (main_output(f(**moved(given))).cpu() for f in (compiled, halved))
     assert {site.kernel for site in compiled.sites} == {kernel}
     assert (ours - exact).norm() <= 2 * (eagers - exact).norm()
+
+
+@pytest.mark.parametrize("name", [pytest.param("t5_padded_eager", marks=WITHOUT_GPU)])
+@torch.no_grad()
+def test_sdpa_declines_a_learned_bias_in_bfloat16(name):
+    model, inputs = CASES[name]()
+    report = attnpass.explain(model.bfloat16(), target="cuda")(**inputs)
+    assert report.sites[0].kernel is None
+    assert any(reason.startswith("sdpa:") and "rounds away" in reason for reason in report.sites[0].declined)
