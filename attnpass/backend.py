@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 
 from attnpass import compat, config
 from attnpass.graph.nodes import device_of
-from attnpass.handoff import next_compiler
+from attnpass.handoff import next_compiler, notes
 from attnpass.lowering import target_named
 from attnpass.pipeline import Pipeline
 from attnpass.report.dumps import Dump
@@ -42,11 +42,12 @@ class Backend:
         compat.recompile_unless(lambda: config.in_force() == in_force, "attnpass settings are unchanged")
         self._captures_device_graphs |= compat.captures_device_graphs(compiler)
 
-        dump = None if settings.dump_dir is None else Dump(settings.dump_dir, graph)
-        probe = Probe(draws=dump is not None) if dump or self._previews else None
-        report = Report(Pipeline(graph, settings, self._previews, probe).run(), graphs=1)
-        if dump is not None:
-            dump.rewritten(graph, report, settings, target, self._previews and target.name != device_of(graph))
+        with compat.unseen_by_user():
+            dump = None if settings.dump_dir is None else Dump(settings.dump_dir, graph)
+            probe = Probe(draws=dump is not None) if dump or self._previews else None
+            report = Report(Pipeline(graph, settings, self._previews, probe).run(), graphs=1, notes=notes())
+            if dump is not None:
+                dump.rewritten(graph, report, settings, target, self._previews and target.name != device_of(graph))
 
         try:
             compiled = compiler(graph, inputs)
@@ -58,6 +59,7 @@ class Backend:
         if self._report is not None:
             self._report.sites += report.sites
             self._report.graphs += 1
+            self._report.notes = list(dict.fromkeys(self._report.notes + report.notes))
         if probe is None or not report.sites:
             return compiled
         return _measuring(compiled, probe, dump, once=not self._previews)

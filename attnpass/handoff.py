@@ -10,9 +10,10 @@ import torch
 from torch.fx import Graph, Node
 
 from attnpass import compat
-from attnpass.compat.loops import split_only_evenly
+from attnpass.compat import loops
 from attnpass.config import Config
 from attnpass.errors import ConfigError
+from attnpass.graph.snapshot import SNAPSHOT
 from attnpass.lowering.kernel import Target
 
 aten = torch.ops.aten
@@ -25,7 +26,6 @@ def _pattern_barrier(weights: torch.Tensor) -> torch.Tensor:
 
 _pattern_barrier.register_fake(torch.empty_like)
 _BARRIER = torch.ops.attnpass.pattern_barrier.default
-_SNAPSHOT = torch.ops.attnpass.snapshot.default
 _NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16)
 
 
@@ -68,18 +68,29 @@ def _may_wrap(node: Node) -> bool:
     if node.target is torch.ops.prims.convert_element_type.default and value.dtype in _NARROW_INTEGERS:
         return node.all_input_nodes[0].meta["val"].dtype in (torch.int32, torch.int64)
     factors = (user.args[1] for user in node.users if user.target is aten.mul.Tensor)
-    return value.dtype == torch.int64 and any(isinstance(x, int) and abs(x) >> 32 for x in factors)
+    summands = (user.args[1] for user in node.users if user.target in (aten.add.Tensor, aten.sub.Tensor))
+    large = [(factors, 32), (summands, 62)]
+    return value.dtype == torch.int64 and any(isinstance(x, int) and abs(x) >> bits for xs, bits in large for x in xs)
 
 
 def _store_wrapping_positions(graph: Graph) -> None:
     """Inductor computes positions from its loop counters. There uint8 does not wrap, and a hash overflows the loop."""
-    for node in [node for node in graph.nodes if _may_wrap(node) and _comes_from_positions(node)]:
+    _store(graph, [node for node in graph.nodes if _may_wrap(node) and _comes_from_positions(node)])
+
+
+def _store_all_positions(graph: Graph) -> None:
+    """In the place of `loops.split_only_evenly`: no loop is split for a quotient of values that are read from memory."""
+    _store(graph, graph.find_nodes(op="call_function", target=torch.ops.prims.iota.default))
+
+
+def _store(graph: Graph, nodes: list[Node]) -> None:
+    for node in nodes:
         with graph.inserting_after(node):
-            stored = graph.call_function(_SNAPSHOT, (node,))
+            stored = graph.call_function(SNAPSHOT, (node,))
         value = node.meta["val"]
         with value.fake_mode:
             stored.meta["val"] = value.new_empty(value.shape)
-        node.replace_all_uses_with(stored, delete_user_cb=lambda user: user.target is not _SNAPSHOT)
+        node.replace_all_uses_with(stored, delete_user_cb=lambda user: user.target is not SNAPSHOT)
 
 
 @functools.cache
@@ -119,17 +130,27 @@ def _compiling_ours() -> bool:
     return isinstance(compat.inductor_setting("joint_custom_pre_pass", {}), Hook)
 
 
+def notes() -> list[str]:
+    """For the report: what attnpass does the slow way in this torch."""
+    reason = loops.obstacle()
+    return [f"Positions are stored in memory, as the repair of Inductor's loops is off. {reason}"] if reason else []
+
+
 def next_compiler(config: Config, mode: str | None, target: Target, name: str | None) -> compat.Compiler:
     name = name or target.default_compiler()
     if name == "attnpass":
         raise ConfigError("Option 'compiler' names what runs after attnpass, so it cannot be attnpass itself.")
     if name != "inductor":
         return compat.named_compiler(name)
-    split_only_evenly(_compiling_ours)
+    stores = [_store_wrapping_positions]
+    if loops.obstacle():
+        stores.append(_store_all_positions)
+    else:
+        loops.split_only_evenly(_compiling_ours)
     before, after = "joint_custom_pre_pass", "joint_custom_post_pass"
     hooks = {
         before: Hook(*_users_hooks(before, config), _raise_barriers),
-        after: Hook(_lower_barriers, _store_wrapping_positions, *_users_hooks(after, config)),
+        after: Hook(_lower_barriers, *stores, *_users_hooks(after, config)),
     }
     if target.after_decompositions:
         last = "post_grad_custom_post_pass"

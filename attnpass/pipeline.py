@@ -12,10 +12,10 @@ from attnpass import inline, sharded
 from attnpass.config import Config
 from attnpass.errors import AttnpassWarning, Declined, NoKernelError
 from attnpass.find import FINDERS
-from attnpass.find.flex import is_flex
 from attnpass.graph.builder import Builder
 from attnpass.graph.index import GraphIndex
 from attnpass.graph.modes import Modes
+from attnpass.graph.nodes import is_flex
 from attnpass.graph.source import Source
 from attnpass.lowering import target_named
 from attnpass.lowering.kernel import Kernel

@@ -73,6 +73,7 @@ class Site:
     score_dtype: torch.dtype | None = None  # set if eager rounds the masked scores to 16 bits
     # Eager's fused CPU kernel keeps max + log(sum) as one number, and its gradient on empty rows shows that.
     merged_statistics: bool = False
+    kept: frozenset[Node] = frozenset()  # what eager is sure to keep for backward, so that no caller may change it
     log2_sum_exp: Node | None = None  # flex_attention's further results, if they are used
     log2_max: Node | None = None
     unexpressed: str = ""  # why `mask` is not the whole truth; only the site's own kernel can run it then

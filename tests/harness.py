@@ -82,10 +82,22 @@ def with_gradients(function, *args):
     return result, torch.autograd.grad(outputs, inputs, weights, materialize_grads=True)
 
 
-def check(function, *args, **options):
-    """Assert that outputs and gradients equal eager's, and return the compiled function."""
-    compiled = Compiled(function, **options)
+def check(function, *args, expect=None, refusal=None, **options):
+    """Assert that outputs and gradients equal eager's, and return the compiled function.
+
+    `expect` names the kernel that must take every site, or lists one for each. `refusal` is a part of the reason
+    why none takes any. Without one of them a test could compare eager with eager.
+    """
+
+    compiled = Compiled(function, **{"strict": refusal is None, **options})
     assert_same(with_gradients(compiled, *args), with_gradients(function, *args))
+    kernels = [site.kernel for site in compiled.sites]
+    assert (expect is None) != (refusal is None), "State the kernel or the refusal."
+    if refusal is None:
+        assert kernels == ([expect] * max(len(kernels), 1) if isinstance(expect, str) else expect), compiled.report
+    else:
+        assert set(kernels) == {None}, compiled.report
+        assert all(refusal in " ".join(site.declined) for site in compiled.sites), compiled.report
     return compiled
 
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attnpass.masks import algebra as alg
-from attnpass.masks.bounds import bounds, fits
+from attnpass.masks.bounds import bounds, fits, limits
 from attnpass.masks.formula import reindex
 from attnpass.masks.terms import FALSE, TRUE, Axis, Floor, IsZero, Max, Min, Mod, NonNegative, Select
 
@@ -96,7 +96,7 @@ def test_simplified_terms_keep_their_value(case):
 @given(integers)
 def test_bounds_contain_every_value(case):
     term, value = case
-    for low, high in (bounds(term), bounds(term, True)):
+    for low, high in (bounds(term), limits(term)):
         for point in POINTS:
             size = {N: sympy.Integer(point[N])}
             assert low.xreplace(size) <= value(point) <= high.xreplace(size)

@@ -36,7 +36,10 @@ def blocks(mask_mod, block_size=32, batch=None, length=L):
 def test_mask_mods_reach_every_kernel(mask_mod, words, kernel):
     mask = blocks(mask_mod, batch=2)
     compiled = check(
-        lambda *x: flex_attention(*x, block_mask=mask, enable_gqa=True), *qkv(L, kv_heads=2), kernels=[kernel]
+        lambda *x: flex_attention(*x, block_mask=mask, enable_gqa=True),
+        *qkv(L, kv_heads=2),
+        kernels=[kernel],
+        expect=kernel,
     )
     assert (compiled.site.spelling, compiled.site.mask, compiled.site.kernel) == ("flex", words, kernel)
 
@@ -54,7 +57,7 @@ def test_mask_mods_reach_every_kernel(mask_mod, words, kernel):
     ],
 )
 def test_the_usual_score_mods_are_recognised(score_mod, words, dtype):
-    compiled = check(lambda *x: flex_attention(*x, score_mod), *qkv(L, dtype=dtype))
+    compiled = check(lambda *x: flex_attention(*x, score_mod), *qkv(L, dtype=dtype), expect="cpu_flash")
     assert (compiled.site.mask, compiled.site.kernel) == (words, "cpu_flash")
     assert compiled.largest_tensor() < L * L
     assert compiled.site.source.file == __file__
@@ -81,7 +84,7 @@ def test_what_stock_torch_refuses_on_the_cpu(kernel):
         out, aux = flex_attention(q, k, v, lambda s, b, h, i, j: s + bias[j], mask, return_aux=request)
         return out * 2 + 1, aux.lse
 
-    assert check(attend, *qkv(L), torch.randn(L), compiler="inductor", kernels=[kernel]).site.kernel == kernel
+    check(attend, *qkv(L), torch.randn(L), compiler="inductor", kernels=[kernel], expect=kernel)
 
 
 def test_a_captured_bias_gets_its_gradient():
@@ -105,13 +108,17 @@ def test_dynamic_lengths_compile_once():
 
 
 def test_a_mod_that_cannot_be_expressed_stays_with_inductor():
-    site = check(lambda *x: flex_attention(*x, lambda s, *_: s.relu()), *qkv(L), compiler="inductor").site
+    site = check(
+        lambda *x: flex_attention(*x, lambda s, *_: s.relu()), *qkv(L), compiler="inductor", expect="flex"
+    ).site
     assert (site.mask, site.kernel) == ("custom mod", "flex")
     assert "relu" in site.declined[0]
 
 
 def test_a_mod_that_needs_a_large_table_stays_with_flex(monkeypatch):
     monkeypatch.setattr(planned, "MAX_TABLE_FOR_FLEX", L * L - 1)
-    site = check(lambda *x: flex_attention(*x, lambda s, b, h, q, k: s + (q * k) % 3), *qkv(L), compiler="eager").site
+    site = check(
+        lambda *x: flex_attention(*x, lambda s, b, h, q, k: s + (q * k) % 3), *qkv(L), compiler="eager", expect="flex"
+    ).site
     assert site.kernel == "flex"
     assert "large query x key tensor" in site.declined[0]

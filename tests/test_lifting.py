@@ -83,14 +83,16 @@ def inputs(length=300):
 
 @pytest.mark.parametrize(("words", "make"), [(words, make) for words, makers in MASKS.items() for make in makers])
 def test_mask_is_recognised_and_never_built(words, make):
-    compiled = check(lambda q, k, v, *data: sdpa(q, k, v, make(*positions(q, k), *data)), *inputs())
+    compiled = check(lambda q, k, v, *data: sdpa(q, k, v, make(*positions(q, k), *data)), *inputs(), expect="cpu_flash")
     assert words is None or compiled.site.mask == words
     assert compiled.site.kernel == "cpu_flash"
     assert compiled.largest_tensor() < 300 * 300 / 4
 
 
 def test_bottom_right_causal_is_told_from_top_left():
-    compiled = check(lambda q, k, v: sdpa(q, k, v, torch.ones(5, 40, dtype=torch.bool).tril(35)), *qkv(5, 40))
+    compiled = check(
+        lambda q, k, v: sdpa(q, k, v, torch.ones(5, 40, dtype=torch.bool).tril(35)), *qkv(5, 40), expect="cpu_flash"
+    )
     assert (compiled.site.mask, compiled.site.rewrites) == ("causal (bottom-right)", [])
 
 
@@ -99,7 +101,7 @@ def test_an_unknown_op_is_a_leaf():
         i, j = positions(q, k)
         return sdpa(q, k, v, (j <= i) & (scores.argsort(-1) < 30))
 
-    assert check(attend, *qkv(), torch.randn(70, 70)).site.mask == "causal, dense mask"
+    assert check(attend, *qkv(), torch.randn(70, 70), expect="cpu_flash").site.mask == "causal, dense mask"
 
 
 def test_a_mask_past_the_size_budget_is_a_leaf():
@@ -110,7 +112,7 @@ def test_a_mask_past_the_size_budget_is_a_leaf():
             mask = mask ^ ((i * step + j) % (step + 1) == 0)
         return sdpa(q, k, v, mask)
 
-    assert check(attend, *qkv(20)).site.kernel == "cpu_flash"
+    check(attend, *qkv(20), expect="cpu_flash")
 
 
 def test_a_mask_that_is_also_returned_is_still_built():
@@ -118,7 +120,7 @@ def test_a_mask_that_is_also_returned_is_still_built():
         mask = torch.ones(70, 70, dtype=torch.bool).tril()
         return sdpa(q, k, v, mask), mask
 
-    assert check(attend, *qkv()).site.mask == "causal"
+    assert check(attend, *qkv(), expect="cpu_flash").site.mask == "causal"
 
 
 def test_a_leaf_keeps_the_value_that_the_mask_read():
@@ -128,14 +130,19 @@ def test_a_leaf_keeps_the_value_that_the_mask_read():
         pad.copy_(pad.flip(0).roll(5, 1))
         return first, sdpa(q, k, v, mask), sdpa(q, k, v, pad[:, None, None])
 
-    assert len(check(attend, *qkv(), padding(60, 20), compiler="inductor").sites) == 3
+    assert len(check(attend, *qkv(), padding(60, 20), compiler="inductor", expect="cpu_flash").sites) == 3
 
 
 def test_sentinel_ids_do_not_overflow():
     limits = torch.iinfo(torch.int64)
     ids = torch.tensor([limits.min, -1, 0, limits.max, 5] * 4)
     for compare in (torch.gt, torch.le, torch.eq):
-        check(lambda q, k, v, ids, compare=compare: sdpa(q, k, v, compare(ids[:, None], ids)), *qkv(20), ids)
+        check(
+            lambda q, k, v, ids, compare=compare: sdpa(q, k, v, compare(ids[:, None], ids)),
+            *qkv(20),
+            ids,
+            expect="cpu_flash",
+        )
 
 
 def test_wrapping_arithmetic_wraps():
@@ -143,7 +150,7 @@ def test_wrapping_arithmetic_wraps():
         i, j = positions(q, k)
         return sdpa(q, k, v, (i * 6364136223846793005 + j * 2862933555777941757 > 0) & (i.byte() - j.byte() < 200))
 
-    check(attend, *qkv())
+    check(attend, *qkv(), expect="cpu_flash")
 
 
 def test_a_detached_bias_gets_no_gradient():
@@ -152,7 +159,7 @@ def test_a_detached_bias_gets_no_gradient():
             frozen = bias * 2
         return sdpa(q, k, v, frozen + bias.detach() + bias)
 
-    check(attend, *qkv(requires_grad=True), torch.randn(70, 70, requires_grad=True))
+    check(attend, *qkv(requires_grad=True), torch.randn(70, 70, requires_grad=True), expect="cpu_flash")
 
 
 @pytest.mark.parametrize("kernel", ["cpu_flash", "sliced_sdpa"])
@@ -163,7 +170,9 @@ def test_layers_share_one_plan_per_distinct_mask(kernel):
             x = sdpa(sdpa(x, x, x, rebuilt), x, x, dense)
         return x
 
-    compiled = check(layers, qkv()[0], padding(60, 20, total=60), torch.rand(70, 70) < 0.5, kernels=[kernel])
+    compiled = check(
+        layers, qkv()[0], padding(60, 20, total=60), torch.rand(70, 70) < 0.5, kernels=[kernel], expect=kernel
+    )
     assert len(compiled.sites) == 6
     assert compiled.count(ops.plan) + compiled.count(torch.ops.attnpass.slice_plan_reusable.default) == 2
 

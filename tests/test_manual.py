@@ -75,7 +75,7 @@ SPELLINGS += [learned_scale, clamped]
 @pytest.mark.parametrize("kernel", ["cpu_flash", "sliced_sdpa"])
 @pytest.mark.parametrize("attend", SPELLINGS)
 def test_spelling_gets_a_kernel(attend, kernel):
-    compiled = check(attend, *qkv(requires_grad=True), padding(70, 31), kernels=[kernel])
+    compiled = check(attend, *qkv(requires_grad=True), padding(70, 31), kernels=[kernel], expect=kernel)
     assert (compiled.site.spelling, compiled.site.mask, compiled.site.kernel) == ("manual", "key padding", kernel)
     assert compiled.largest_tensor() < B * H * L * L
     inputs = *(x.requires_grad_() for x in qkv()), padding(0, 31)
@@ -87,18 +87,16 @@ def test_plain_sdpa_serves_other_devices(attend):
     q, k, v = qkv()
     if attend is not token_major:
         k[1, :, 50] = math.nan  # overwriting hides it
-    assert check(attend, q, k, v, padding(0, 31), target="cuda").site.kernel == "sdpa"
+    check(attend, q, k, v, padding(0, 31), target="cuda", expect="sdpa")
 
 
 @pytest.mark.parametrize("attend", [softcap, sinks])
 def test_plain_sdpa_declines_what_it_cannot_compute(attend):
-    site = check(attend, *qkv(), padding(70, 31), target="cuda", strict=False).site
-    assert site.kernel is None
-    assert any("no softcap, sinks" in reason for reason in site.declined)
+    check(attend, *qkv(), padding(70, 31), target="cuda", refusal="no softcap, sinks")
 
 
 def test_plain_sdpa_declines_a_gradient_that_it_would_get_wrong():
-    site = check(token_major, *qkv(requires_grad=True), padding(0, 31), kernels=["sdpa"]).site
+    site = check(token_major, *qkv(requires_grad=True), padding(0, 31), kernels=["sdpa"], expect="cpu_flash").site
     assert site.kernel == "cpu_flash"
     assert "fused gradient" in site.declined[0]
 
@@ -128,13 +126,15 @@ def test_an_empty_row_spreads_only_over_the_keys_with_the_finite_fill(preferred)
         i, j = positions(q, k)
         return (q @ k.mT).masked_fill(j <= i, -math.inf).masked_fill(~pad[:, None, None], LOWEST).softmax(-1) @ v
 
-    assert check(attend, *qkv(), padding(40, 31), kernels=[preferred]).site.kernel == "cpu_flash"
+    check(attend, *qkv(), padding(40, 31), kernels=[preferred], expect="cpu_flash")
 
 
 def test_a_nan_query_is_not_taken_for_an_empty_row():
     q, k, v = qkv()
     q[:, :, 5] = math.nan
-    assert check(grouped, q, k, v, padding(40, 31))(q, k, v, padding(40, 31))[:, :, :, 5].isnan().all()
+    assert (
+        check(grouped, q, k, v, padding(40, 31), expect="cpu_flash")(q, k, v, padding(40, 31))[:, :, :, 5].isnan().all()
+    )
 
 
 def test_a_learned_relative_bias_is_never_built():
@@ -143,13 +143,17 @@ def test_a_learned_relative_bias_is_never_built():
         bias = F.embedding((j - i).clamp(-8, 8) + 8, table).permute(2, 0, 1)
         return (q @ k.mT / 4 + bias).softmax(-1) @ v
 
-    compiled = check(attend, *qkv(200, size=8, requires_grad=True), torch.randn(17, H, requires_grad=True))
+    compiled = check(
+        attend, *qkv(200, size=8, requires_grad=True), torch.randn(17, H, requires_grad=True), expect="cpu_flash"
+    )
     assert compiled.site.mask == "relative bias"
     assert compiled.largest_tensor() < 200 * 200
 
 
 def test_a_second_product_is_a_bias():
-    compiled = check(lambda q, k, v: (q @ k.mT / 4 + v @ v.mT / 16).softmax(-1) @ v, *qkv(requires_grad=True))
+    compiled = check(
+        lambda q, k, v: (q @ k.mT / 4 + v @ v.mT / 16).softmax(-1) @ v, *qkv(requires_grad=True), expect="cpu_flash"
+    )
     assert compiled.site.mask == "dense bias"
 
 
@@ -176,7 +180,7 @@ def test_symbolic_floats_are_followed():
 
 def test_under_autocast():
     with torch.autocast("cpu", torch.bfloat16):
-        assert check(softcap, *qkv(), padding(0, 31)).site.kernel == "cpu_flash"
+        check(softcap, *qkv(), padding(0, 31), expect="cpu_flash")
 
 
 def stored(q, k, v):
@@ -207,9 +211,7 @@ def top_k(q, k, v):
     ],
 )
 def test_declines_with_a_reason(attend, reason):
-    site = check(attend, *qkv(), strict=False).site
-    assert site.kernel is None
-    assert reason in site.declined[0]
+    check(attend, *qkv(), refusal=reason)
 
 
 class Router(nn.Module):
@@ -224,4 +226,4 @@ class Router(nn.Module):
 
 @pytest.mark.parametrize("function", [Router(), lambda x: x.softmax(-1) @ x.T, lambda x: (x @ x.T).softmax(-1)])
 def test_other_softmaxes_are_not_sites(function):
-    assert check(function, torch.randn(9, 16)).sites == []
+    assert check(function, torch.randn(9, 16), expect=[]).sites == []

@@ -24,7 +24,7 @@ def test_multihead_attention(options, need_weights, gradients):
         return module(x, x, x, key_padding_mask=ignored, attn_mask=FUTURE, need_weights=need_weights)[0]
 
     with torch.set_grad_enabled(gradients):
-        site = check(attend, torch.randn(2, 70, 32, requires_grad=gradients), ~padding(70, 31)).site
+        site = check(attend, torch.randn(2, 70, 32, requires_grad=gradients), ~padding(70, 31), expect="cpu_flash").site
     assert (site.spelling, site.kernel) == ("multi_head_attention", "cpu_flash")
 
 
@@ -43,8 +43,7 @@ def test_multihead_attention_with_dynamic_lengths():
 
 def test_multihead_attention_that_returns_its_weights_is_left_alone():
     module = nn.MultiheadAttention(32, 4)
-    compiled = check(lambda x: module(x, x, x), torch.randn(70, 2, 32), strict=False)
-    assert compiled.site.kernel is None
+    compiled = check(lambda x: module(x, x, x), torch.randn(70, 2, 32), refusal="used elsewhere")
     assert compiled.count(nn.functional.multi_head_attention_forward) == 1
 
 
@@ -59,7 +58,9 @@ def test_encoder_layer(options, causal, gradients):
 
     with torch.set_grad_enabled(gradients):
         # The last entry has no visible key: NaN from the fused layer, and zeros from SDPA.
-        site = check(encode, torch.randn(3, 70, 32, requires_grad=gradients), ~padding(70, 31, 0)).site
+        site = check(
+            encode, torch.randn(3, 70, 32, requires_grad=gradients), ~padding(70, 31, 0), expect="cpu_flash"
+        ).site
     assert site.kernel == "cpu_flash"
 
 
@@ -71,7 +72,7 @@ def test_the_fused_multihead_op():
         return torch._native_multi_head_attention(x, x, x, 32, 4, *weights, ignored, False, True, 1)[0]
 
     with torch.no_grad():
-        assert check(attend, torch.randn(2, 70, 32), ~padding(70, 31)).site.kernel == "cpu_flash"
+        check(attend, torch.randn(2, 70, 32), ~padding(70, 31), expect="cpu_flash")
 
 
 def masked(q, k, v, pad):
@@ -84,6 +85,7 @@ def test_activation_checkpointing_is_kept():
         *qkv(requires_grad=True),
         padding(70, 31),
         compiler="inductor",
+        expect="cpu_flash",
     )
     assert compiled.site.kernel == "cpu_flash"
     assert compiled.count(torch.ops.higher_order.tag_activation_checkpoint) == 1
@@ -99,12 +101,14 @@ def test_a_custom_gradient_is_kept():
         def backward(ctx, grad):
             return -grad, grad, 2 * grad, None
 
-    assert check(lambda *x: Reversed.apply(*x), *qkv(requires_grad=True), padding(70, 31)).site.kernel == "cpu_flash"
+    check(lambda *x: Reversed.apply(*x), *qkv(requires_grad=True), padding(70, 31), expect="cpu_flash")
 
 
 def test_a_region_that_is_compiled_once():
     region = torch.compiler.nested_compile_region(masked)
-    compiled = check(lambda q, k, v, pad: region(region(q, k, v, pad), k, v, pad), *qkv(), padding(70, 31))
+    compiled = check(
+        lambda q, k, v, pad: region(region(q, k, v, pad), k, v, pad), *qkv(), padding(70, 31), expect="cpu_flash"
+    )
     assert {site.kernel for site in compiled.sites} == {"cpu_flash"}
 
 
@@ -113,5 +117,5 @@ def test_both_branches_of_cond(taken):
     def attend(flag, *inputs):
         return torch.cond(flag, masked, lambda q, k, v, _: sdpa(q, k, v), inputs)
 
-    compiled = check(attend, torch.tensor(taken), *qkv(), padding(70, 31))
+    compiled = check(attend, torch.tensor(taken), *qkv(), padding(70, 31), expect="cpu_flash")
     assert [site.kernel for site in compiled.sites] == ["cpu_flash"] * 2

@@ -28,7 +28,7 @@ def repeat_kv(x, times=2):
     "make", [lambda: torch.ones(70, 70, dtype=torch.bool), lambda: (1 - torch.ones(1, 1, 1, 70)) * -1e4]
 )
 def test_drop_full_mask_by_proof(make):
-    compiled = check(lambda q, k, v: sdpa(q, k, v, make()), *qkv(), kernels=["sdpa"])
+    compiled = check(lambda q, k, v: sdpa(q, k, v, make()), *qkv(), kernels=["sdpa"], expect="sdpa")
     assert compiled.site.rewrites == ["drop_full_mask"]
     assert_expected_inline(
         calls(compiled),
@@ -54,11 +54,13 @@ def test_drop_full_mask_by_value_gives_sdpa_no_mask(full):
 
 @pytest.mark.parametrize("make", [lambda: torch.ones(70, 70), lambda: torch.ones(70, 70, dtype=torch.bool).tril(68)])
 def test_drop_full_mask_declines_a_bias_of_ones_and_one_hidden_key(make):
-    assert check(lambda q, k, v: sdpa(q, k, v, make()), *qkv()).site.rewrites == []
+    assert check(lambda q, k, v: sdpa(q, k, v, make()), *qkv(), expect="cpu_flash").site.rewrites == []
 
 
 def test_logical_not_respells_boolean_inversion():
-    compiled = check(lambda q, k, v, m: sdpa(q, k, v, ~m), *qkv(), torch.rand(70, 70) < 0.5, kernels=["sdpa"])
+    compiled = check(
+        lambda q, k, v, m: sdpa(q, k, v, ~m), *qkv(), torch.rand(70, 70) < 0.5, kernels=["sdpa"], expect="sdpa"
+    )
     assert compiled.site.rewrites == ["logical_not"]
     assert_expected_inline(
         calls(compiled),
@@ -69,7 +71,13 @@ scaled_dot_product_attention = scaled_dot_product_attention(l_q_, l_k_, l_v_, in
 
 
 def test_logical_not_declines_integers():
-    compiled = check(lambda q, k, v, m: sdpa(q, k, v, ~m < -1), *qkv(), torch.randint(0, 3, (70, 70)), kernels=["sdpa"])
+    compiled = check(
+        lambda q, k, v, m: sdpa(q, k, v, ~m < -1),
+        *qkv(),
+        torch.randint(0, 3, (70, 70)),
+        kernels=["sdpa"],
+        expect="sdpa",
+    )
     assert compiled.site.rewrites == []
     assert compiled.count(torch.logical_not) == 0
 
@@ -79,7 +87,7 @@ def test_causal_flag_and_undo_repeat_kv_give_the_call_that_eager_makes():
         i, j = positions(q, k)
         return sdpa(q, repeat_kv(k), repeat_kv(v), j <= i)
 
-    compiled = check(attend, *qkv(40, 70, kv_heads=2, requires_grad=True), kernels=["sdpa"])
+    compiled = check(attend, *qkv(40, 70, kv_heads=2), kernels=["sdpa"], expect="sdpa")
     assert compiled.site.rewrites == ["causal_flag", "undo_repeat_kv"]
     assert_expected_inline(
         calls(compiled),
@@ -103,11 +111,13 @@ scaled_dot_product_attention_1 = scaled_dot_product_attention(l_q_, squeeze, squ
 )
 def test_causal_flag_declines_offsets_and_fills_that_a_score_can_beat(make):
     q, k, v = qkv(40, 70)
-    assert check(lambda q, k, v: sdpa(q, k, v, make(*positions(q, k))), q, k, v).site.rewrites == []
+    assert check(lambda q, k, v: sdpa(q, k, v, make(*positions(q, k))), q, k, v, expect="cpu_flash").site.rewrites == []
 
 
 def test_causal_flag_declines_a_negative_scale():
-    causal = check(lambda q, k, v: sdpa(q, k, v, torch.ge(*positions(q, k)), scale=-0.2), *qkv(), kernels=["sdpa"])
+    causal = check(
+        lambda q, k, v: sdpa(q, k, v, torch.ge(*positions(q, k)), scale=-0.2), *qkv(), kernels=["sdpa"], expect="sdpa"
+    )
     assert causal.site.rewrites == []
 
 
@@ -115,7 +125,7 @@ def test_causal_flag_declines_a_negative_scale():
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_undo_repeat_kv_hands_over_the_unrepeated_heads(repeat, dynamic):
     inputs = qkv(kv_heads=3, heads=6, requires_grad=True)
-    compiled = check(lambda q, k, v: sdpa(q, repeat(k), repeat(v)), *inputs, dynamic=dynamic)
+    compiled = check(lambda q, k, v: sdpa(q, repeat(k), repeat(v)), *inputs, dynamic=dynamic, expect="cpu_flash")
     (call,) = [node for node in compiled.nodes() if node.target is ops.attend_differentiable]
     assert compiled.site.rewrites == ["undo_repeat_kv"]
     assert call.args[1].meta["example_value"].size(1) == 3
@@ -125,7 +135,7 @@ def test_undo_repeat_kv_hands_over_the_unrepeated_heads(repeat, dynamic):
     "repeats", [(lambda x: x.repeat(1, 2, 1, 1),) * 2, (repeat_kv, lambda x: repeat_kv(x).cumsum(1))]
 )
 def test_undo_repeat_kv_declines_tiled_heads_and_heads_that_differ(repeats):
-    compiled = check(lambda q, k, v: sdpa(q, repeats[0](k), repeats[1](v)), *qkv(kv_heads=2))
+    compiled = check(lambda q, k, v: sdpa(q, repeats[0](k), repeats[1](v)), *qkv(kv_heads=2), expect="cpu_flash")
     assert compiled.site.rewrites == []
 
 
@@ -135,7 +145,7 @@ def test_the_native_call_for_a_padded_causal_mask():
         return sdpa(q, k, v, (j <= i) & pad[:, None, None])
 
     assert_expected_inline(
-        calls(check(attend, *qkv(), padding(70, 9))),
+        calls(check(attend, *qkv(), padding(70, 9), expect="cpu_flash")),
         """\
 getitem_2 = getitem(l_pad_, (slice(None, None, None), None, None, slice(None, None, None)))
 arange_2 = arange(70,) {'device': device(type='cpu')}
@@ -154,7 +164,7 @@ def test_only_the_listed_passes_run():
 
     everything = ["logical_not", "causal_flag", "undo_repeat_kv"]
     for passes, applied in (([], []), (["causal_flag"], ["causal_flag"]), (["default"], everything)):
-        assert check(attend, *qkv(kv_heads=2), passes=passes).site.rewrites == applied
+        assert check(attend, *qkv(kv_heads=2), passes=passes, expect="cpu_flash").site.rewrites == applied
 
 
 def self_attention(x, memory, weight, pad):
@@ -171,7 +181,7 @@ def test_skip_padded_queries_zeroes_padding_and_keeps_real_tokens(kernel):
         return attend(x, weight, pad) * pad[:, None, :, None]
 
     inputs = qkv(requires_grad=True)[0], torch.randn(16, 16) / 4, padding(60, 9)
-    assert "skip_padded_queries" not in check(attend, *inputs).site.rewrites
+    assert "skip_padded_queries" not in check(attend, *inputs, expect="cpu_flash").site.rewrites
     compiled = Compiled(attend, passes=["default", "skip_padded_queries"], kernels=[kernel])
     assert_same(with_gradients(compiled, *inputs), with_gradients(zeroed, *inputs))
     assert (compiled.site.mask, compiled.site.kernel) == ("key padding, query padding", kernel)
@@ -189,4 +199,4 @@ def test_skip_padded_queries_is_not_lost_to_a_kernel_that_keeps_the_call():
 
 def test_skip_padded_queries_declines_cross_attention_of_equal_length():
     inputs = *qkv()[:2], torch.randn(16, 16) / 4, padding(60, 9)
-    assert check(self_attention, *inputs, passes=["skip_padded_queries"]).site.rewrites == []
+    assert check(self_attention, *inputs, passes=["skip_padded_queries"], expect="cpu_flash").site.rewrites == []

@@ -42,7 +42,7 @@ def test_a_bias_and_a_cache_may_be_written_after_the_site(kernel):
         return out
 
     q, k, v = qkv(kv_heads=2)
-    assert check(attend, q.requires_grad_(), k, v, torch.randn(70, 70), kernels=[kernel]).site.kernel == kernel
+    check(attend, q.requires_grad_(), k, v, torch.randn(70, 70), kernels=[kernel], expect=kernel)
 
 
 @planned_kernels
@@ -54,7 +54,7 @@ def test_a_plan_is_not_shared_across_a_write(dtype, kernel):
         return first, sdpa(q, k, v, mask)
 
     mask = torch.full((2, 4, 70, 70), dtype == torch.bool, dtype=dtype)
-    check(attend, *qkv(), mask, torch.randint(70, (2, 4, 70, 30)), kernels=[kernel])
+    check(attend, *qkv(), mask, torch.randint(70, (2, 4, 70, 30)), kernels=[kernel], expect=kernel)
 
 
 def frozen_weights(q, k, v, bias):
@@ -84,9 +84,17 @@ def bias_viewed_under_no_grad(q, k, v, bias):
     return sdpa(q, k, v, frozen * 1 + bias)
 
 
-@pytest.mark.parametrize("attend", [frozen_weights, frozen_scaling, bias_cleared_after_use, bias_viewed_under_no_grad])
-def test_no_grad_cuts_the_same_gradients_as_in_eager(attend):
-    check(attend, *qkv(requires_grad=True), torch.randn(70, 70, requires_grad=True), strict=False, compiler="eager")
+@pytest.mark.parametrize(
+    ("attend", "outcome"),
+    [
+        (frozen_weights, {"refusal": "under no_grad"}),
+        (frozen_scaling, {"refusal": "changed in place"}),
+        (bias_cleared_after_use, {"expect": "cpu_flash"}),
+        (bias_viewed_under_no_grad, {"expect": "cpu_flash"}),
+    ],
+)
+def test_no_grad_cuts_the_same_gradients_as_in_eager(attend, outcome):
+    check(attend, *qkv(requires_grad=True), torch.randn(70, 70, requires_grad=True), compiler="eager", **outcome)
 
 
 def reused_through_the_output(q, k, v):
@@ -117,9 +125,7 @@ def diagonal_hidden(q, k, v):
     ],
 )
 def test_declines_with_a_reason(attend, reason):
-    site = check(attend, *qkv(), strict=False, compiler="eager").site
-    assert site.kernel is None
-    assert reason in site.declined[0]
+    check(attend, *qkv(), refusal=reason, compiler="eager")
 
 
 def test_borrowing_the_weights_dtype_is_not_a_use_of_them():
@@ -127,7 +133,7 @@ def test_borrowing_the_weights_dtype_is_not_a_use_of_them():
         weights = torch.linalg.matmul(q, k.mT).softmax(-1)
         return (weights @ v.type_as(weights)).type_as(weights)
 
-    assert check(attend, *qkv()).site.kernel == "cpu_flash"
+    check(attend, *qkv(), expect="cpu_flash")
 
 
 def test_the_math_backend_has_the_true_gradient_on_empty_rows():
@@ -135,7 +141,12 @@ def test_the_math_backend_has_the_true_gradient_on_empty_rows():
         with sdpa_kernel(SDPBackend.MATH):
             return sdpa(q, k, v, mask)
 
-    check(attend, *qkv(requires_grad=True), torch.where(padding(0, 30), 0, torch.finfo().min)[:, None, None])
+    check(
+        attend,
+        *qkv(requires_grad=True),
+        torch.where(padding(0, 30), 0, torch.finfo().min)[:, None, None],
+        expect="cpu_flash",
+    )
 
 
 @pytest.mark.parametrize(("target", "kernel"), [("cpu", "sliced_sdpa"), ("cuda", "sdpa")])
@@ -144,7 +155,8 @@ def test_no_sdpa_call_is_added_where_the_program_has_narrowed_its_backends(targe
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             return (q @ k.mT).softmax(-1) @ v
 
-    site = check(attend, *qkv(), target=target, kernels=[kernel], strict=False).site
+    outcome = {"expect": "cpu_flash"} if target == "cpu" else {"refusal": "math backend off"}
+    site = check(attend, *qkv(), target=target, kernels=[kernel], **outcome).site
     assert "math backend off" in site.declined[0]
 
 
@@ -152,7 +164,7 @@ def test_a_float32_scalar_is_not_rounded_before_it_multiplies_a_half_mask():
     def attend(q, k, v, pad, fill):
         return sdpa(q, k, v, (1 - pad[:, None, None].half()) * fill)
 
-    check(attend, *qkv(dtype=torch.float16), padding(60, 30), torch.tensor(-1e9))
+    check(attend, *qkv(dtype=torch.float16), padding(60, 30), torch.tensor(-1e9), expect="cpu_flash")
 
 
 def test_a_temperature_schedule_does_not_recompile():
@@ -191,4 +203,4 @@ def test_a_mod_keeps_the_dtypes_of_its_captures():
     def mod(score, b, h, i, j):
         return score + (ids[i] * ids[j] % 7) * 0.3 + (levels[j] == 0.1) * 2
 
-    assert check(lambda *x: flex_attention(*x, mod), *qkv()).site.kernel == "cpu_flash"
+    check(lambda *x: flex_attention(*x, mod), *qkv(), expect="cpu_flash")

@@ -40,7 +40,7 @@ def test_empty_rows_give_eagers_value(kernel, dtype, fill, lifted):
 def test_gradients_through_empty_rows_are_eagers(kernel, fill):
     mask = torch.where(left_padded_causal(), 0, fill)
     inputs = [x * 0.3 for x in qkv()]
-    check(lambda *x: sdpa(*x), *(x.requires_grad_() for x in inputs), mask, kernels=[kernel])
+    check(lambda *x: sdpa(*x), *(x.requires_grad_() for x in inputs), mask, kernels=[kernel], expect=kernel)
 
 
 @on_each_kernel
@@ -48,7 +48,9 @@ def test_a_half_precision_fill_swallows_the_bias_that_is_added_to_it(kernel):
     def attend(q, k, v, keep, bias):
         return sdpa(q, k, v, torch.where(keep, 0, torch.finfo(q.dtype).min).half() + bias)
 
-    check(attend, *qkv(dtype=torch.float16), left_padded_causal(), torch.randn(70).half(), kernels=[kernel])
+    check(
+        attend, *qkv(dtype=torch.float16), left_padded_causal(), torch.randn(70).half(), kernels=[kernel], expect=kernel
+    )
 
 
 @on_each_kernel
@@ -73,7 +75,7 @@ def test_a_finite_fill_loses_to_a_large_score(kernel):
 )
 def test_any_rank_and_broadcasting(kernel, shapes):
     *inputs, mask = (torch.randn(shape, requires_grad=True) for shape in shapes)
-    compiled = check(lambda q, k, v, m: sdpa(q, k, v, ~m), *inputs, mask > 0.5, kernels=[kernel])
+    compiled = check(lambda q, k, v, m: sdpa(q, k, v, ~m), *inputs, mask > 0.5, kernels=[kernel], expect=kernel)
     assert compiled.site.kernel == kernel
 
 
@@ -85,7 +87,7 @@ def test_the_output_keeps_eagers_strides(kernel):
         return out, out.transpose(1, 2).view(2, 70, 64)
 
     inputs = torch.randn(2, 70, 64), left_padded_causal()
-    assert check(attend, *inputs, kernels=[kernel])(*inputs)[0].stride() == attend(*inputs)[0].stride()
+    assert check(attend, *inputs, kernels=[kernel], expect=kernel)(*inputs)[0].stride() == attend(*inputs)[0].stride()
 
 
 @on_each_kernel
@@ -98,7 +100,7 @@ def test_autocast_casts_the_mask_too(kernel, inside):
             return sdpa(q, k, v, mask)
 
     with torch.autocast("cpu", torch.bfloat16, enabled=not inside):
-        check(attend, *qkv(), torch.where(left_padded_causal(), 0, torch.finfo().min), kernels=[kernel])
+        check(attend, *qkv(), torch.where(left_padded_causal(), 0, torch.finfo().min), kernels=[kernel], expect=kernel)
 
 
 @on_each_kernel
@@ -136,16 +138,18 @@ def test_a_symbolic_scale_is_followed(compiler):
 
 
 def test_the_output_may_be_changed_in_place():
-    check(lambda q, k, v: sdpa(q, k, v, is_causal=True).mul_(2), *qkv(), compiler="inductor")
+    check(lambda q, k, v: sdpa(q, k, v, is_causal=True).mul_(2), *qkv(), compiler="inductor", expect="cpu_flash")
 
 
 def test_under_inference_mode():
     with torch.inference_mode():
-        assert check(lambda *x: sdpa(*x), *qkv(), left_padded_causal()).site.kernel == "cpu_flash"
+        check(lambda *x: sdpa(*x), *qkv(), left_padded_causal(), expect="cpu_flash")
 
 
 def test_float64_goes_to_the_portable_kernel():
-    site = check(lambda *x: sdpa(*x), *qkv(dtype=torch.float64, requires_grad=True), left_padded_causal()).site
+    site = check(
+        lambda *x: sdpa(*x), *qkv(dtype=torch.float64, requires_grad=True), left_padded_causal(), expect="sliced_sdpa"
+    ).site
     assert site.kernel == "sliced_sdpa"
     assert "too narrow" in site.declined[0]
 
@@ -222,9 +226,7 @@ def test_what_eager_rejects_is_still_rejected(call):
     ],
 )
 def test_unusual_calls_are_left_alone(call, inputs, reason):
-    site = check(call, *inputs, strict=False).site
-    assert site.kernel is None
-    assert reason in site.declined[0]
+    check(call, *inputs, refusal=reason)
 
 
 def test_a_causal_bias_object_keeps_its_meaning():
@@ -242,7 +244,7 @@ def test_chunks_that_do_not_divide_the_length_survive_inductor(dynamic):
         masks = i // 16 >= j // 16, live_chunks.repeat_interleave(16)[None, : k.size(2)]
         return [sdpa(q, k, v, mask) for mask in masks], torch.arange(q.size(2) + 3) // 20
 
-    check(attend, *qkv(150), torch.arange(10) % 3 == 0, compiler="inductor", dynamic=dynamic)
+    check(attend, *qkv(150), torch.arange(10) % 3 == 0, compiler="inductor", dynamic=dynamic, expect="cpu_flash")
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -255,7 +257,7 @@ def test_positions_wrap_around_under_inductor_as_in_eager(dynamic):
         masks = hashed, i.to(torch.uint8) - j.to(torch.uint8) < 100, (i * 3).to(torch.int8) >= j
         return [sdpa(q, k, v, mask) for mask in masks]
 
-    check(attend, *qkv(130, 65), compiler="inductor", dynamic=dynamic)
+    check(attend, *qkv(130, 65), compiler="inductor", dynamic=dynamic, expect="cpu_flash")
 
 
 @pytest.mark.parametrize("kernel", ["cpu_flash", "sliced_sdpa"])

@@ -87,7 +87,7 @@ def compiled_with(kernel, function, **options):
 def test_outputs_and_gradients_are_eagers(kernel, site):
     attnpass.register_kernel(kernel)
     arguments = inputs(requires_grad=True, dtype=torch.float64 if site == "moderate" else None)
-    assert check(SITES[site], *arguments, kernels=[kernel.__name__], compiler="eager").site.kernel == kernel.__name__
+    check(SITES[site], *arguments, kernels=[kernel.__name__], compiler="eager", expect=kernel.__name__)
 
 
 def test_an_overwritten_nan_key_stays_hidden_and_an_empty_row_stays_nan():

@@ -41,7 +41,7 @@ def test_a_window_reaches_each_kernel(kernel):
 
 def test_a_pass_runs_only_when_listed_as_in_a_config_file(tmp_path):
     attnpass.register_pass(window)
-    assert check(lambda *x: sdpa(*x), *qkv(12), compiler="eager").site.rewrites == []
+    assert check(lambda *x: sdpa(*x), *qkv(12), compiler="eager", expect="cpu_flash").site.rewrites == []
     (tmp_path / "settings.toml").write_text('passes = ["window"]')
     (site,) = attnpass.explain(lambda *x: sdpa(*x), config=tmp_path / "settings.toml")(*qkv(12)).sites
     assert site.rewrites == ["window"]

@@ -71,7 +71,7 @@ def test_self_and_cross_attention_each_get_their_own_plan(kernel):
         return sdpa(x, memory, memory, pad[:, None, None])
 
     x, memory, _ = qkv(65, 16 * 65 + 1, requires_grad=True)
-    compiled = check(block, x, memory, padding(1025, 64, total=1041), kernels=[kernel])
+    compiled = check(block, x, memory, padding(1025, 64, total=1041), kernels=[kernel], expect=kernel)
     assert (
         compiled.count(torch.ops.attnpass.plan.default) + compiled.count(torch.ops.attnpass.slice_plan_reusable.default)
         == 2

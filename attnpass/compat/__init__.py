@@ -26,6 +26,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._sympy import functions as size_functions
 
+from attnpass.compat.names import private
+
 __all__ = [
     "CustomGraphPass",
     "FakeTensor",
@@ -42,8 +44,9 @@ __all__ = [
 
 Compiler = Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
-ENCODER_LAYER = torch._transformer_encoder_layer_fwd
-NATIVE_MULTI_HEAD = torch._native_multi_head_attention
+# A torch without one of these never puts it in a graph.
+ENCODER_LAYER = getattr(torch, "_transformer_encoder_layer_fwd", object())
+NATIVE_MULTI_HEAD = getattr(torch, "_native_multi_head_attention", object())
 
 # How to compute each function that torch's size expressions are made of.
 SIZE_OPERATORS: dict[type, Callable[..., Any]] = {
@@ -165,17 +168,50 @@ def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, An
     return {**defaults, **{argument.name: value for argument, value in zip(schema, args, strict=False)}, **kwargs}
 
 
-def sdpa_takes_cpu_flash(arguments: Mapping[str, Any]) -> bool:
-    """Whether eager SDPA would use its fused CPU kernel, by the conditions in ATen's sdp_utils_cpp.cpp."""
+def sdpa_is_fused(arguments: Mapping[str, Any], dropout: float) -> bool:
+    """Whether eager SDPA surely gives its operands, uncopied, to a fused kernel. ATen's sdp_utils has the conditions."""
     query, key, value, mask = (arguments[name] for name in ("query", "key", "value", "attn_mask"))
-    if query.device.type != "cpu" or query.dim() != 4:
+    if query.dim() != 4 or query.device.type not in ("cpu", "cuda"):
         return False
+    if query.device.type == "cuda":
+        head_size = size_expr(query.size(3))
+        takes = query.itemsize <= 4 and head_size.is_Integer and head_size % 8 == 0 and not arguments["enable_gqa"]
+    else:
+        takes = not dropout
     shared = (0, 3) if arguments["enable_gqa"] else (0, 1, 3)
     return (
-        all(t.dim() == 4 and size_expr(t.stride(3)) == 1 for t in (query, key, value))
+        bool(takes)
+        and all(t.dim() == 4 and size_expr(t.stride(3)) == 1 for t in (query, key, value))
         and all(size_expr(t.size(dim)) == size_expr(query.size(dim)) for t in (key, value) for dim in shared)
         and (mask is None or (mask.dim() in (2, 4) and not mask.requires_grad))
     )
+
+
+def autocast_switches() -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The two functions by which a Dynamo graph enters and leaves an autocast region."""
+    return private("torch.amp._enter_autocast"), private("torch.amp._exit_autocast")
+
+
+@contextlib.contextmanager
+def _without_saved_tensor_hooks() -> Iterator[None]:
+    is_tracing = private("torch._C._autograd._saved_tensors_hooks_set_tracing")
+    before = is_tracing(True)
+    try:
+        yield
+    finally:
+        is_tracing(before)
+
+
+@contextlib.contextmanager
+def unseen_by_user() -> Iterator[None]:
+    """Suspend the caller's saved-tensor hooks, function and dispatch modes, and anomaly detection."""
+    modes = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        with _without_saved_tensor_hooks(), _disable_current_modes(), torch.autograd.set_detect_anomaly(False):
+            yield
+    finally:
+        for mode in reversed(modes):
+            torch.overrides._push_mode(mode)
 
 
 @contextlib.contextmanager
@@ -198,15 +234,16 @@ def autograd_inside_op() -> Iterator[None]:
         for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(_without_saved_tensor_hooks())
         yield
 
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Hide ops from dispatch modes, such as a selective checkpoint's, and close any vmap that is left open."""
+    """`unseen_by_user`, for real tensors. It also closes any vmap that is left open."""
     depth = torch._C._functorch.get_dynamic_layer_stack_depth()
     try:
-        with _disable_current_modes():
+        with unseen_by_user():
             yield
     finally:
         torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)

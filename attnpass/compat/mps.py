@@ -2,20 +2,18 @@
 
 import contextlib
 import functools
-import importlib
 import inspect
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex as indexing_as_in_mods
-from torch._higher_order_ops.flex_attention import flex_attention as FLEX_ATTENTION
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-__all__ = ["FLEX_ATTENTION", "indexing_as_in_mods"]
+from attnpass.compat.flex import indexing_as_in_mods
+from attnpass.compat.names import private
 
 _TORCH = torch.__version__
 
@@ -30,7 +28,8 @@ def half_precision_causal_flag_leaks() -> bool:
 
 
 def _generator() -> ModuleType:
-    return importlib.import_module("torch._inductor.codegen.metal_flex_attention_template")
+    module: ModuleType = private("torch._inductor.codegen.metal_flex_attention_template")
+    return module
 
 
 def shader_writes_statistics() -> bool:
@@ -42,7 +41,7 @@ def shader_takes_symbolic_integers() -> bool:
 
 
 def shader_query_block() -> int:
-    return importlib.import_module("torch._inductor.kernel.flex.flex_mps").BLOCK_M
+    return int(private("torch._inductor.kernel.flex.flex_mps.BLOCK_M"))
 
 
 @functools.cache
@@ -66,7 +65,10 @@ def trace_decomposed(mod: GraphModule, inputs: Sequence[Any]) -> GraphModule:
     from torch._inductor.decomposition import select_decomp_table
 
     with torch.no_grad(), indexing_as_in_mods():
-        return make_fx(lambda *args: mod(*args), decomposition_table=select_decomp_table())(*inputs)
+        return make_fx(
+            lambda *args: mod.forward(*args) if isinstance(mod, GraphModule) else mod(*args),
+            decomposition_table=select_decomp_table(),
+        )(*inputs)
 
 
 @contextlib.contextmanager

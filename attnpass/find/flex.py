@@ -11,9 +11,9 @@ from torch.fx import GraphModule, Node
 
 from attnpass import compat
 from attnpass.errors import Declined
-from attnpass.find.operands import HeadLayout, require_plain, require_replaceable
+from attnpass.find.operands import HeadLayout, require_plain, require_replaceable, scaled
 from attnpass.graph.builder import Builder
-from attnpass.graph.nodes import as_number, example, name_of, shape_of, submodule
+from attnpass.graph.nodes import as_number, example, is_flex, shape_of, submodule
 from attnpass.masks import algebra
 from attnpass.masks.formula import Formula
 from attnpass.masks.lift import Lifter
@@ -22,10 +22,6 @@ from attnpass.masks.terms import TRUE, BlockTable, Leaf, Load
 from attnpass.site import Axes, Output, Site
 
 _NO_BLOCK_MASK = 1 << 30  # the block size of the stand-in that flex_attention makes when it is given none
-
-
-def is_flex(node: Node) -> bool:
-    return isinstance(node.target, compat.HigherOrderOperator) and name_of(node) == "flex_attention"
 
 
 def find(node: Node, lifter: Lifter) -> Site | None:
@@ -50,6 +46,7 @@ def find(node: Node, lifter: Lifter) -> Site | None:
         *layout.operands,
         Output(results[0]),
         scale=as_number(scale),
+        kept=frozenset(x for x in (results[0], *inputs) if example(x).dtype == out.dtype),
         log2_sum_exp=statistics[0],
         log2_max=statistics[1],
         producers=frozenset(inner for mod in (score_mod, blocks[-1]) for inner in _body(mod).graph.nodes),
@@ -84,14 +81,13 @@ def _with_mods(site: Site) -> Site:
 
     dtype = torch.promote_types(site.dtype, torch.float32)
     product = Leaf("<score>", dtype, ())
-    modified = call(score_mod, [Formula.of_leaf(product)], score_captures).to(dtype)
+    modified = call(score_mod, [Formula.of_leaf(product)], score_captures)
+    modified = modified.to(torch.promote_types(modified.dtype, dtype))
     scores = Peeler(Load(product), Scores(dtype), lifter.number).peel(modified.at(()))
     keep = algebra.all_of([call(blocks[-1], [], mask_captures).to(torch.bool).at(()), _listed(blocks, axes, site)])
     scores.check(axes.key, site.differentiable)
-    query = replace(site.query, term=scores.scaled_query(site.query.term, site.dtype))
-    mask = scores.mask.hidden_by(keep, -torch.inf, dtype)
-    scale = site.scale * scores.scale
-    return replace(site, query=query, scale=scale, softcap=scores.softcap, mask=mask, given_mask=not mask.is_empty)
+    mask = scores.mask.hidden_by(keep, -torch.inf, modified.dtype)
+    return replace(scaled(site, scores), mask=mask, given_mask=not mask.is_empty)
 
 
 def _listed(blocks: tuple[Any, ...], axes: Axes, site: Site) -> Boolean:

@@ -7,14 +7,14 @@ show up only in the indices of those terms, which say what each axis means.
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import sympy
 import torch
 from torch.fx import Node
 
 from attnpass.errors import Declined
-from attnpass.find.operands import require_plain, require_replaceable
+from attnpass.find.operands import require_plain, require_replaceable, site_dtype
 from attnpass.find.products import Product, as_product
 from attnpass.find.roles import Roles
 from attnpass.graph.nodes import (
@@ -108,7 +108,7 @@ class _Match:
             return None
         if self.dropout and math.prod(roles.weight_sizes) != math.prod(weights.shape):
             raise Declined("Dropped weights are shared between heads.")
-        dtype = torch.promote_types(example(factors.product.node).dtype, values.dtype)
+        dtype = site_dtype(scores, torch.promote_types(example(factors.product.node).dtype, values.dtype), second.node)
         query = scores.scaled_query(factors.query, dtype)
         key, value = pointwise.as_float(factors.key, dtype), values.to(dtype).at(roles.value_index)
         sinks = self._sinks(index, roles.key)
@@ -133,7 +133,7 @@ class _Match:
             sinks=None if sinks is None else layout.renamed(sinks, layout.axes.head),
             dropout=self.dropout,
             empty_rows="nan",
-            score_dtype=scores.masked_in if scores.masked_in and scores.masked_in.itemsize == 2 else None,
+            score_dtype=scores.rounded_in if scores.rounded_in and scores.rounded_in.itemsize == 2 else None,
             producers=lifter.producers(self.input),
             consumed=consumed,
         )
@@ -229,7 +229,7 @@ class _Match:
             )
         scores = Peeler(load, start, self.lifter.number).peel(logit)
         scores.check(key, example(self.softmax).requires_grad)
-        return replace(scores, masked_in=None) if scores.mask.is_empty else scores
+        return scores
 
     def _sinks(self, index: Index, key: Axis) -> Term | None:
         extra = sympy.expand(self.logits.shape[self.dim] - key.size)

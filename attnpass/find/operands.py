@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import sympy
 import torch
@@ -11,11 +12,12 @@ from attnpass import compat
 from attnpass.errors import Declined
 from attnpass.graph.index import GraphIndex
 from attnpass.graph.nodes import example, is_plain, shape_of
-from attnpass.masks import algebra
+from attnpass.masks import algebra, pointwise
 from attnpass.masks.formula import Formula
 from attnpass.masks.lift import Lifter
+from attnpass.masks.scores import Scores
 from attnpass.masks.terms import Axis
-from attnpass.site import Axes, Operand
+from attnpass.site import Axes, Operand, Site
 
 
 def require_plain(nodes: Sequence[Node]) -> None:
@@ -33,6 +35,22 @@ def require_replaceable(output: Node, index: GraphIndex) -> None:
         raise Declined("The output is reshaped in place, so its shape at the call is not on record.")
     if index.modes[output].forward_ad:
         raise Declined("No kernel has a forward-mode derivative.")
+
+
+def site_dtype(scores: Scores, operands: torch.dtype, call: Node) -> torch.dtype:
+    dtype = scores.computed_in(operands)
+    if dtype == torch.float64 != operands and example(call).device.type != "cpu":
+        raise Declined("The scores are float64, and products in float64 would be slow on an accelerator.")
+    return dtype
+
+
+def scaled(site: Site, scores: Scores) -> Site:
+    """For a call that takes Q, K and V as they are: the site with the scale and the softcap of `scores`."""
+    dtype = site_dtype(scores, site.dtype, site.output.node)
+    key, value = (replace(x, term=pointwise.as_float(x.term, dtype)) for x in (site.key, site.value))
+    query = replace(site.query, term=scores.scaled_query(site.query.term, dtype))
+    scale = site.scale * scores.scale
+    return replace(site, dtype=dtype, query=query, key=key, value=value, scale=scale, softcap=scores.softcap)
 
 
 class HeadLayout:

@@ -1,14 +1,13 @@
 """Calls of scaled_dot_product_attention."""
 
 import math
-from dataclasses import replace
 
 import torch
 from torch.fx import Node
 
 from attnpass import compat
 from attnpass.errors import Declined
-from attnpass.find.operands import HeadLayout, require_plain, require_replaceable
+from attnpass.find.operands import HeadLayout, require_plain, require_replaceable, scaled
 from attnpass.graph.nodes import as_number, example, shape_of, torch_name
 from attnpass.masks import pointwise, rules
 from attnpass.masks.lift import Lifter
@@ -34,33 +33,33 @@ def find(node: Node, lifter: Lifter) -> Site | None:
     # First, because it may specialise a symbolic head size, which the shapes below should show.
     scale = _scale(call["scale"], example(inputs[0]).size(-1))
     layout = HeadLayout(inputs, out, node, lifter)
-    query, key, value = layout.operands
-    if scale is None:
-        dtype = torch.promote_types(out.dtype, torch.float32)
-        root = pointwise.apply(
-            torch.ops.aten.rsqrt.default, [rules.stored(query.axes[3].size, dtype).at(())], [dtype], dtype
-        )
-        query, scale = replace(query, term=Scores(dtype, factor=root).scaled_query(query.term, out.dtype)), 1.0
-    return Site(
+    is_fused = lifter.index.modes[node].allows_flash and compat.sdpa_is_fused(example(call), dropout)
+    site = Site(
         lifter,
         node,
         "sdpa",
         layout.axes,
         out.dtype,
-        query,
-        key,
-        value,
+        *layout.operands,
         Output(node),
-        scale=scale,
+        scale=1.0 if scale is None else scale,
         mask=_mask(call["attn_mask"], node, lifter, layout),
         given_mask=call["attn_mask"] is not None,
         causal=call["is_causal"],
         dropout=dropout,
-        merged_statistics=not dropout
-        and lifter.index.modes[node].allows_flash
-        and compat.sdpa_takes_cpu_flash(example(call)),
+        merged_statistics=is_fused and out.device.type == "cpu",
+        kept=frozenset(
+            x for x in (node, *inputs, call["attn_mask"]) if is_fused and x and example(x).dtype == out.dtype
+        ),
         producers=lifter.producers(call["attn_mask"]) if call["attn_mask"] else frozenset(),
         consumed=frozenset([node]),
+    )
+    if scale is not None:
+        return site
+    dtype = torch.promote_types(out.dtype, torch.float32)
+    head_size = rules.stored(site.query.axes[3].size, dtype).at(())
+    return scaled(
+        site, Scores(dtype, factor=pointwise.apply(torch.ops.aten.rsqrt.default, [head_size], [dtype], dtype))
     )
 
 

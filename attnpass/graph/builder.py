@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -14,8 +15,10 @@ from attnpass import compat
 from attnpass.errors import Declined
 from attnpass.graph.index import GraphIndex
 from attnpass.graph.nodes import example, is_plain, shape_of
+from attnpass.graph.snapshot import SNAPSHOT
 
 T = TypeVar("T")
+_REPLACES = "attnpass_replaces"
 _INHERITED_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
@@ -25,7 +28,8 @@ class Builder:
         self.graph = index.module.graph
         self._replacements: dict[Node, Node] = {}
         self._shared: dict[Hashable, Any] = {}
-        self._added: list[Node] = []
+        self._snapshots: dict[Node, Node] = {}
+        self.added: list[Node] = []  # by the current edit
         self._size_sources: dict[sympy.Expr, tuple[Node, int | None]] = {}
         for node in index.nodes:
             value = example(node)
@@ -41,13 +45,14 @@ class Builder:
         assert isinstance(like, compat.FakeTensor)
         self.anchor, self.device, self.differentiable = anchor, like.device, differentiable
         self.fake_mode = like.fake_mode
-        self._added, shared_before = [], len(self._shared)
+        self.added, shared_before = [], len(self._shared)
         try:
             with self.graph.inserting_before(anchor), self.index.modes[anchor].autocasting():
                 yield
         except BaseException:
-            for node in reversed(self._added):
+            for node in reversed(self.added):
                 self.graph.erase_node(node)
+            self._snapshots.clear()
             while len(self._shared) > shared_before:
                 self._shared.popitem()
             raise
@@ -64,8 +69,25 @@ class Builder:
         )
         node.meta.update({key: self.anchor.meta[key] for key in _INHERITED_META if key in self.anchor.meta})
         node.meta["example_value"] = value
-        self._added.append(node)
+        self.added.append(node)
         return node
+
+    @contextlib.contextmanager
+    def without_autocast(self) -> Iterator[None]:
+        """The nodes added inside run in the dtypes that they are given."""
+        device = self.device.type
+        if self.index.modes[self.anchor].autocast_dtype(device) is None:
+            yield
+            return
+        enter, leave = compat.autocast_switches()
+        self.added.append(state := self.graph.call_function(enter, (device, None, False, None)))
+        with torch.autocast(device, enabled=False):
+            yield
+        self.added.append(self.graph.call_function(leave, (state,)))
+
+    def made(self, node: Node) -> bool:
+        """Whether the node was added as a step of some edit, and does not stand for one of the graph's own."""
+        return node not in self.index.position and _REPLACES not in node.meta
 
     def subgraph(self, prefix: str, body: GraphModule) -> Node:
         """Add the node that names `body`, for a higher-order operator."""
@@ -74,7 +96,7 @@ class Builder:
         module.add_submodule(name, body)
         node = self.graph.get_attr(name)
         node.meta["example_value"] = body
-        self._added.append(node)
+        self.added.append(node)
         return node
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -112,6 +134,24 @@ class Builder:
 
         return self.shared(("copy", node, place), copy)
 
+    def snapshot(self, node: Node, before: Node) -> Node:
+        """A copy that stays one in compiled code. It keeps the order of the strides, and what is broadcast."""
+        if node not in self._snapshots or self._snapshots[node] > before:
+            value = example(node)
+            with self.graph.inserting_before(before):
+                if self.made(node) and node.target == "expand":
+                    copy = self.expand(self.snapshot(node.all_input_nodes[0], before), shape_of(value))
+                else:
+                    # A gradient is due to each element, even if they all lie in one place.
+                    broadcast = [dim for dim, n in enumerate(value.stride()) if compat.size_expr(n) == 0]
+                    copy = node
+                    for dim in [] if value.requires_grad else broadcast:
+                        copy = self.call("narrow", copy, dim, 0, 1)
+                    copy = self._copied_in_order(copy, value, functools.partial(self.call, SNAPSHOT))
+                    copy = self.expand(copy, shape_of(value))
+            self._snapshots[node] = copy
+        return self._snapshots[node]
+
     def laid_out_like(self, node: Node, original: Node) -> Node:
         """`node` with the dtype and strides of `original`, on which later views rely."""
         wanted = example(original)
@@ -119,16 +159,20 @@ class Builder:
         strides = tuple(map(compat.size_expr, wanted.stride()))
         layout = zip(shape_of(wanted), strides, example(node).stride(), strict=True)
         if all(size == 1 or stride == compat.size_expr(ours) for size, stride, ours in layout):
-            # Our operators keep their output for backward, so a later write must go to a copy.
-            return self.call("clone", node) if wanted.requires_grad and self.index.writers(original) else node
-        hints = [compat.size_hint(stride, self.fake_mode) for stride in strides]
-        order = sorted(range(wanted.dim()), key=lambda dim: -hints[dim])
-        dense = self.call("clone", self.permute(node, order), memory_format=torch.contiguous_format)
-        return self.permute(dense, [order.index(dim) for dim in range(len(order))])
+            return node
+        clone = functools.partial(self.call, "clone", memory_format=torch.contiguous_format)
+        return self._copied_in_order(node, wanted, clone)
+
+    def _copied_in_order(self, node: Node, like: torch.Tensor, copy: Callable[[Node], Node]) -> Node:
+        """`copy` gives a contiguous tensor. The result has its strides in the order of those of `like`."""
+        hints = [compat.size_hint(compat.size_expr(stride), self.fake_mode) for stride in like.stride()]
+        order = sorted(range(like.dim()), key=lambda dim: -(hints[dim] or math.inf))
+        return self.permute(copy(self.permute(node, order)), [order.index(dim) for dim in range(len(order))])
 
     def replace(self, original: Node, replacement: Node) -> None:
         original.replace_all_uses_with(replacement)
         replacement.meta["example_value"] = example(original)
+        replacement.meta[_REPLACES] = original.name
         self._replacements[original] = replacement
 
     def _argument(self, value: Any) -> Any:

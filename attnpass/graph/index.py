@@ -1,20 +1,15 @@
 """What the order of a graph's nodes implies: who writes to which memory, and in which modes each node runs."""
 
 import bisect
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
-import torch
 from torch.fx import GraphModule, Node
 
 from attnpass import compat
 from attnpass.graph.modes import Modes, modes_along
-from attnpass.graph.nodes import example, name_of, submodule, written_by
-
-
-def _storage(node: Node) -> int | None:
-    value = example(node)
-    return compat.storage_key(value) if isinstance(value, torch.Tensor) else None
+from attnpass.graph.nodes import may_pass_through, name_of, storage_of, submodule, written_by
 
 
 class GraphIndex:
@@ -29,16 +24,16 @@ class GraphIndex:
         self._aliases: dict[int | None, list[Node]] = defaultdict(list)
         self._writers: dict[int | None, list[Node]] = defaultdict(list)
         for node in self.nodes:
-            self._aliases[_storage(node)].append(node)
-            for storage in {_storage(written) for written in written_by(node)} - {None}:
+            self._aliases[storage_of(node)].append(node)
+            for storage in {storage_of(written) for written in written_by(node)} - {None}:
                 self._writers[storage].append(node)
 
     def aliases(self, node: Node) -> list[Node]:
         """The nodes that share this tensor's memory, starting with the one that brought it into the graph."""
-        return self._aliases[_storage(node)]
+        return self._aliases[storage_of(node)]
 
     def writers(self, node: Node) -> list[Node]:
-        return self._writers.get(_storage(node), [])
+        return self._writers.get(storage_of(node), [])
 
     def writers_around(self, node: Node, reader: Node) -> tuple[Node | None, Node | None]:
         """The last write to `node` before `reader` runs, and the first one from then on."""
@@ -54,6 +49,20 @@ class GraphIndex:
         """Whether the tensor, which may have been added later, lies in the memory of one of the graph's inputs."""
         return any(alias.op == "placeholder" for alias in self.aliases(node)[:1])
 
+    def is_reachable(self, node: Node) -> bool:
+        """Whether the graph's caller holds the tensor's memory, as an input or an output, once it is compiled."""
+        return storage_of(node) in self._reachable
+
+    @functools.cached_property
+    def _reachable(self) -> set[int | None]:
+        ends = [*(x for x in self.nodes if x.op in ("placeholder", "get_attr")), *self.nodes[-1].all_input_nodes]
+        reachable = set(map(storage_of, ends)) - {None}
+        copies = [(storage_of(x), storage_of(source)) for x in self.nodes if (source := may_pass_through(x))]
+        for pair in [*reversed(copies), *copies]:
+            if not reachable.isdisjoint(pair):
+                reachable.update(pair)
+        return reachable
+
     def subgraphs(self) -> Iterator[tuple[Node, GraphModule, Modes]]:
         """Each subgraph, with the node that calls it and the modes that it starts in."""
         seen = set()  # a region that is compiled once may be called many times
@@ -67,9 +76,9 @@ class GraphIndex:
     def erase_unused(self, pure: Collection[Node]) -> None:
         """Erase the nodes of `pure` that nothing reads, directly or through memory that they write."""
         graph = self.module.graph
-        read = {_storage(node) for node in graph.nodes if node.op in ("placeholder", "get_attr")}
+        read = {storage_of(node) for node in graph.nodes if node.op in ("placeholder", "get_attr")}
         for node in reversed(graph.nodes):
-            if node in pure and not node.users and not any(_storage(x) in read for x in written_by(node)):
+            if node in pure and not node.users and not any(storage_of(x) in read for x in written_by(node)):
                 graph.erase_node(node)
             else:
-                read.update(map(_storage, node.all_input_nodes))
+                read.update(map(storage_of, node.all_input_nodes))

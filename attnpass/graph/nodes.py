@@ -15,6 +15,8 @@ _WRITING_OPERATORS = {
 } | {"imatmul", "setitem"}
 _TORCH_MODULES = {"torch", "torch.functional", "torch.nn.functional", "torch._tensor", "_operator"}
 _TORCH_MODULES |= {"torch._C._nn", "torch._C._special", "torch._C._linalg"}
+_COPIES = {"clone", "to", "dropout", "cat", "concat", "pad", "repeat", "repeat_interleave", "tile"}
+_NEUTRAL_NUMBERS = {"add": 0, "sub": 0, "mul": 1, "div": 1, "truediv": 1, "pow": 1}
 _METADATA_QUERIES = {"size", "sym_size", "dim", "numel", "sym_numel", "stride", "sym_stride", "is_contiguous"}
 
 
@@ -30,6 +32,12 @@ def as_number(argument: Any) -> float:
 
 def shape_of(tensor: torch.Tensor) -> tuple[sympy.Expr, ...]:
     return tuple(compat.size_expr(size) for size in tensor.shape)
+
+
+def storage_of(node: Node) -> int | None:
+    """Equal for nodes that share memory. None for a node that is no tensor."""
+    value = example(node)
+    return compat.storage_key(value) if isinstance(value, torch.Tensor) else None
 
 
 def device_of(module: GraphModule) -> str:
@@ -73,6 +81,10 @@ def is_torch_call(node: Node) -> bool:
     )
 
 
+def is_flex(node: Node) -> bool:
+    return isinstance(node.target, compat.HigherOrderOperator) and name_of(node) == "flex_attention"
+
+
 def torch_name(node: Node) -> str:
     return name_of(node) if is_torch_call(node) else ""
 
@@ -87,11 +99,28 @@ def reads_only_metadata(node: Node) -> bool:
     return torch_name(node) in _METADATA_QUERIES
 
 
-def value_readers(node: Node) -> list[Node]:
-    """The users that read the node's values, and not only its shape or dtype."""
+def reads_values(user: Node, node: Node) -> bool:
+    """Whether `user` reads the values of its operand `node`, and not only the shape or dtype."""
     borrows = ("type_as", "to", "view_as", "expand_as", "reshape_as")
-    users = (user for user in node.users if not reads_only_metadata(user))
-    return [user for user in users if torch_name(user) not in borrows or user.args[0] is node]
+    return not reads_only_metadata(user) and (torch_name(user) not in borrows or user.args[0] is node)
+
+
+def value_readers(node: Node) -> list[Node]:
+    return [user for user in node.users if reads_values(user, node)]
+
+
+def may_pass_through(node: Node) -> Node | None:
+    """The operand of a copy or a trivial op, which a compiler may put in the node's place."""
+    name, value = torch_name(node), example(node)
+    if name in _NEUTRAL_NUMBERS:
+        if not any(isinstance(x, int | float) and x == _NEUTRAL_NUMBERS[name] for x in node.args):
+            return None
+    elif name not in _COPIES:
+        return None
+    operands = (x for x in node.all_input_nodes if is_plain(example(x)) and is_plain(value))
+    return next(
+        (x for x in operands if (example(x).dtype, shape_of(example(x))) == (value.dtype, shape_of(value))), None
+    )
 
 
 def submodule(node: Node) -> GraphModule | None:

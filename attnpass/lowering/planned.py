@@ -89,22 +89,6 @@ def _only_widens(cast: Op) -> bool:
     return source is not None and source.is_floating_point and source.itemsize < cast.signature.result.itemsize
 
 
-@torch.library.custom_op("attnpass::snapshot", mutates_args=())
-def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy that no compiler takes out."""
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-_snapshot.register_fake(lambda tensor: tensor.new_empty(tensor.shape))
-
-
-def kept_for_backward(mask: Node, site: Site, emitter: Emitter) -> Node:
-    """The caller may refill a mask before backward runs. A parameter it may not."""
-    if not site.differentiable or example(mask).requires_grad or not site.lifter.index.is_input(mask):
-        return mask
-    return emitter.builder.shared(("snapshot", mask), lambda: emitter.call(torch.ops.attnpass.snapshot.default, mask))
-
-
 def plan_inputs(site: Site, emitter: Emitter) -> PlanInputs:
     axes = site.axes
     program = Program.of(site.whole_mask.keep, axes.query, axes.key)
@@ -112,7 +96,7 @@ def plan_inputs(site: Site, emitter: Emitter) -> PlanInputs:
     code = tuple(map(int, program.code))
     if (bias := _bias(site)) is None:
         return PlanInputs(code, operands, None, False)
-    node = kept_for_backward(emitter.tensor(*bias), site, emitter)
+    node = emitter.tensor(*bias)
     if example(node).dtype == torch.float64 != site.dtype:
         node = emitter.builder.shared(("narrowed", node), lambda: emitter.builder.cast(node, torch.float32))
     return PlanInputs(code, operands, node, bias[1][3] != axes.key)

@@ -46,7 +46,7 @@ def check(site: Site, requested: bool) -> None:
         raise Declined("SDPA's fused gradient is wrong for a row that only a large finite fill or bias hides.")
     if site.score_dtype is not None and (mask.bias is not None or mask.fill > -1e30) and mask.adds_score:
         raise Declined("Eager rounds the masked scores to 16 bits, which SDPA does not, and empty rows would differ.")
-    if finite and site.spelling != "sdpa" and (rounds_bias(site) or _loses_fill(site)):
+    if finite and not _stays(site) and (rounds_bias(site) or _loses_fill(site)):
         raise Declined(f"SDPA takes its mask in {site.dtype}, which cannot hold this fill or bias.")
 
 
@@ -67,8 +67,12 @@ def _overwrites_finitely(mask: Mask) -> bool:
     return mask.keep is not TRUE and not mask.adds_score and mask.fill != -math.inf
 
 
+def _stays(site: Site) -> bool:
+    return site.spelling == "sdpa" and not set(site.rewrites) - {"logical_not"}
+
+
 def emit(site: Site, emitter: Emitter) -> Attended | None:
-    if site.spelling == "sdpa" and not set(site.rewrites) - {"logical_not"}:
+    if _stays(site):
         return None
     mask = site.mask if site.mask.is_empty else site.whole_mask
     call = emitter.call

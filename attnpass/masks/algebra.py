@@ -5,11 +5,12 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 
 import sympy
+import torch
 from sympy import And, Not, Or
 from sympy.logic.boolalg import Boolean
 
 from attnpass import compat
-from attnpass.masks.bounds import never_negative, within
+from attnpass.masks.bounds import HIGHEST, LOWEST, fits, never_negative, within
 from attnpass.masks.terms import (
     FALSE,
     TRUE,
@@ -23,6 +24,7 @@ from attnpass.masks.terms import (
     NonNegative,
     Select,
     Term,
+    Wrapped,
     axes_in,
     is_size,
     symbols_in,
@@ -47,6 +49,26 @@ def expanded(term: sympy.Expr) -> sympy.Expr:
 
 def summands(term: sympy.Expr) -> tuple[sympy.Expr, ...]:
     return tuple(sympy.Add.make_args(expanded(term)))
+
+
+def wrapped(term: sympy.Expr, largest_argument: int = HIGHEST) -> sympy.Expr:
+    """What int64 arithmetic gives for a sum of products. Wrapping once, at the end, equals wrapping at each step."""
+
+    def opened(part: sympy.Expr) -> sympy.Expr:
+        return sympy.Mul(*(x.args[0] if isinstance(x, Wrapped) else x for x in sympy.Mul.make_args(part)))
+
+    if fits(term, torch.int64, largest_argument):
+        return term
+    products = (part.as_coeff_Mul() for part in summands(sympy.Add(*map(opened, summands(term)))))
+    term = sympy.Add(*(((factor - LOWEST) % 2**64 + LOWEST) * rest for factor, rest in products))
+    return term if fits(term, torch.int64) else Wrapped(term)
+
+
+def unwrapped(term: Term) -> Term:
+    """The term as its author thinks of it, where nothing overflows. It serves to name a mask, never to compute one."""
+    while found := term.atoms(Wrapped):
+        term = substitute(term, {part: part.args[0] for part in found})
+    return term
 
 
 def exact_quotient(term: sympy.Expr, divisor: sympy.Expr) -> sympy.Expr | None:
@@ -184,6 +206,7 @@ def negation(test: Boolean) -> Boolean:
     return non_negative(-test.subject - 1) if isinstance(test, NonNegative) else Not(test)
 
 
+@functools.lru_cache(maxsize=16384)
 def implies(a: Boolean, b: Boolean) -> bool:
     """True only if it is proven that b holds wherever a does."""
     if a in (b, FALSE) or b is TRUE:
@@ -272,6 +295,7 @@ _CONSTRUCTORS: dict[type, Callable[..., Term]] = {
     Mod: modulo,
     Max: maximum,
     Min: minimum,
+    Wrapped: wrapped,
     sympy.Mul: lambda *factors: expanded(sympy.Mul(*factors)),
 }
 

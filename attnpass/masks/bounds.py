@@ -6,12 +6,13 @@ import sympy
 import torch
 from sympy import oo
 
-from attnpass.masks.terms import ZERO, Axis, Const, Floor, Leaf, Load, Max, Min, Mod, Op, Select, float_dtype, is_size
+from attnpass.masks.terms import ZERO, Axis, Floor, Load, Max, Min, Mod, Op, Select, Wrapped, is_size
 
 Bounds = tuple[sympy.Expr, sympy.Expr]
 _UNBOUNDED = (-oo, oo)
-# To rule out overflow, sizes and the int64 data that masks do arithmetic on are taken to be below these.
-_LARGEST_SIZE, _LARGEST_DATUM = 2**28, 2**31
+LOWEST, HIGHEST = -(2**63), 2**63 - 1
+LARGEST_SIZE = 2**28  # the lifter guards the tensor sizes that a mask computes with to stay within this
+_LONGEST_AXIS = sympy.Integer(2**48)  # what an address space can hold
 
 
 def never_negative(term: sympy.Expr) -> bool:
@@ -22,14 +23,20 @@ def within(term: sympy.Expr, size: sympy.Expr) -> bool:
     return never_negative(term) and never_negative(size - 1 - term)
 
 
-def fits(term: sympy.Expr, dtype: torch.dtype) -> bool:
-    """Whether `dtype` holds the term's value without wrapping around."""
-    low, high = bounds(term, True)
-    return bool(torch.iinfo(dtype).min <= low and high <= torch.iinfo(dtype).max)
+def limits(term: sympy.Expr) -> Bounds:
+    """The least and greatest value as numbers, whatever the data and the integer arguments are."""
+    return bounds(term, HIGHEST)
+
+
+def fits(term: sympy.Expr, dtype: torch.dtype, largest_argument: int = HIGHEST) -> bool:
+    """Whether `dtype` holds the term's value, and every partial sum of it, without wrapping around."""
+    lows, highs = zip(*(bounds(part, largest_argument) for part in sympy.Add.make_args(term)), strict=True)
+    info = torch.iinfo(dtype)
+    return bool(info.min <= sum(min(x, 0) for x in lows) and sum(max(x, 0) for x in highs) <= info.max)
 
 
 def _holds_for_all_sizes(size: sympy.Expr) -> bool:
-    return size is oo or (size is not -oo and bool(sympy.expand(size).is_nonnegative))
+    return bool(size >= 0 if size.is_Number else sympy.expand(size).is_nonnegative)
 
 
 def _lowest(*values: sympy.Expr, otherwise: sympy.Expr = -oo) -> sympy.Expr:
@@ -55,25 +62,23 @@ def _times(a: Bounds, b: Bounds) -> Bounds:
 
 
 @functools.lru_cache(maxsize=4096)
-def bounds(term: sympy.Expr, numeric: bool = False) -> Bounds:
-    """The least and greatest value, in terms of sizes; or, if `numeric`, as numbers for an overflow check."""
-    if term.is_Integer or (is_size(term) and not numeric):
+def bounds(term: sympy.Expr, largest_argument: int | None = None) -> Bounds:
+    """The least and greatest value in terms of sizes; or as numbers, given a limit on symbolic integer arguments."""
+    if term.is_Integer or (is_size(term) and largest_argument is None):
         return term, term
     if isinstance(term, Axis):
-        return ZERO, bounds(term.size, numeric)[1] - 1
-    if isinstance(term, Load | Op):
-        dtype = term.leaf.dtype if isinstance(term, Load) else term.signature.result
-        assert dtype is not None
-        if dtype != torch.int64 or (numeric and isinstance(term, Op) and _may_be_huge(term)):
-            return sympy.Integer(torch.iinfo(dtype).min), sympy.Integer(torch.iinfo(dtype).max)
-        return (sympy.Integer(-_LARGEST_DATUM), sympy.Integer(_LARGEST_DATUM)) if numeric else _UNBOUNDED
+        high = bounds(term.size, largest_argument)[1]
+        return ZERO, (high if largest_argument is None or term.size.is_Integer else min(high, _LONGEST_AXIS)) - 1
+    if isinstance(term, Load | Op | Wrapped):
+        dtype = term.leaf.dtype if isinstance(term, Load) else term.signature.result if isinstance(term, Op) else None
+        info = torch.iinfo(dtype or torch.int64)
+        return sympy.Integer(info.min), sympy.Integer(info.max)
     if isinstance(term, Select):
-        (low, high), (other_low, other_high) = bounds(term.args[1], numeric), bounds(term.args[2], numeric)
+        (low, high), (other_low, other_high) = (bounds(branch, largest_argument) for branch in term.args[1:])
         return _lowest(low, other_low), _highest(high, other_high)
     if not isinstance(term, sympy.Add | sympy.Mul | sympy.Pow | Floor | Mod | Max | Min):
-        limit = sympy.Integer(_LARGEST_SIZE)
-        return (-limit, limit) if is_size(term) else _UNBOUNDED
-    parts = [bounds(part, numeric) for part in term.args]
+        return _size_limits(term, largest_argument) if largest_argument and is_size(term) else _UNBOUNDED
+    parts = [bounds(part, largest_argument) for part in term.args]
     lows, highs = zip(*parts, strict=True)
     if isinstance(term, sympy.Add):
         return -oo if -oo in lows else sum(lows), oo if oo in highs else sum(highs)
@@ -90,13 +95,13 @@ def bounds(term: sympy.Expr, numeric: bool = False) -> Bounds:
     return _quotient_bounds(lows[0], highs[0], term.args[1])
 
 
-def _may_be_huge(op: Op) -> bool:
-    """An op that can grow was left uninterpreted because it may wrap around, as a hash does."""
-    if op.signature.name in ("add", "sub", "rsub", "mul", "pow") or "shift" in op.signature.name:
-        return True
-    integers = [x for x in op.operands if isinstance(x, sympy.Expr) and not isinstance(x, Const | Leaf)]
-    limits = [limit for x in integers if float_dtype(x) is None for limit in bounds(x, True)]
-    return any(abs(limit) > _LARGEST_DATUM for limit in limits)
+def _size_limits(size: sympy.Expr, largest_argument: int) -> Bounds:
+    """Of a symbol, or of a quotient, remainder or extreme of sizes. Dynamo marks only tensor sizes as positive."""
+    if size.is_Symbol:
+        limit = sympy.Integer(LARGEST_SIZE if size.is_positive else largest_argument)
+        return ZERO if size.is_positive else -limit - 1, limit
+    limit = max(abs(x) for part in size.args for x in bounds(part, largest_argument))
+    return -limit, limit
 
 
 def _quotient_bounds(low: sympy.Expr, high: sympy.Expr, divisor: sympy.Expr) -> Bounds:

@@ -62,7 +62,7 @@ def describe(mask: Mask, query: Axis, key: Axis) -> str:
 def parts_of(mask: Mask, query: Axis, key: Axis) -> list[Part]:
     """The conditions that a visible key meets, and then the bias."""
     reads: dict[str, frozenset[Leaf]] = {}
-    for words, leaves in _Reader(query, key).all_of(mask.keep, within_causal=False):
+    for words, leaves in _Reader(query, key).all_of(algebra.unwrapped(mask.keep), within_causal=False):
         reads[words] = reads.get(words, frozenset()) | leaves
     parts = [Part(f"({x})" if " or " in x and len(reads) > 1 else x, leaves) for x, leaves in reads.items()]
     if parts and not mask.hides:

@@ -14,7 +14,7 @@ from torch.fx import Node
 from attnpass.graph.builder import Builder
 from attnpass.graph.nodes import example
 from attnpass.masks import algebra as alg
-from attnpass.masks import pointwise
+from attnpass.masks import overflow, pointwise
 from attnpass.masks.bounds import never_negative
 from attnpass.masks.lift import Lifter
 from attnpass.masks.terms import (
@@ -31,6 +31,7 @@ from attnpass.masks.terms import (
     Op,
     Select,
     Term,
+    Wrapped,
     axes_in,
     float_dtype,
     is_size,
@@ -51,12 +52,6 @@ _ARITHMETIC: dict[type, Callable[..., Any]] = {
     Floor: operator.floordiv,
     Mod: operator.mod,
 }
-
-
-def sides(difference: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
-    """(a, b) with a - b = difference and no negation, which could overflow on a sentinel."""
-    negative = sympy.Add(*(part for part in alg.summands(difference) if part.could_extract_minus_sign()))
-    return alg.expanded(difference - negative), -negative
 
 
 class Emitter:
@@ -101,9 +96,13 @@ class Emitter:
         if isinstance(term, Load | Op):
             node = self.load(term, axes) if isinstance(term, Load) else self._op(term, axes)
             return self.builder.cast(node, torch.int64) if pointwise.is_integer(example(node).dtype) else node
+        if isinstance(term, Wrapped):
+            return self.tensor(overflow.computable(term), axes)
         if isinstance(term, NonNegative | IsZero):
+            if pointwise.is_constant(term := overflow.exact(term)):
+                return self.tensor(term, axes)
             difference, strict = term.difference() if isinstance(term, NonNegative) else (term.subject, False)
-            a, b = sides(difference)
+            a, b = overflow.sides(difference)
             compare = torch.eq if isinstance(term, IsZero) else torch.gt if strict else torch.ge
             return call(compare, self.tensor(a, axes), self._operand(b, axes))
         if isinstance(term, Not | Select):

@@ -11,8 +11,7 @@ import torch
 from sympy import And, Not, Or
 from torch import Tensor
 
-from attnpass.masks import algebra, pointwise
-from attnpass.masks.emit import sides
+from attnpass.masks import algebra, overflow, pointwise
 from attnpass.masks.terms import (
     ZERO,
     Axis,
@@ -28,6 +27,7 @@ from attnpass.masks.terms import (
     Op,
     Select,
     Term,
+    Wrapped,
     float_dtype,
     is_size,
 )
@@ -80,10 +80,14 @@ class Values:
             return self.gather(term.leaf, list(map(self.of, term.indices)))
         if isinstance(term, Op):
             return _widened(self._op(term))
+        if isinstance(term, Wrapped):
+            return self.of(overflow.computable(term))
         if isinstance(term, NonNegative | IsZero):
+            if pointwise.is_constant(term := overflow.exact(term)):
+                return self.of(term)
             difference, strict = term.difference() if isinstance(term, NonNegative) else (term.subject, False)
             compare = torch.eq if isinstance(term, IsZero) else torch.gt if strict else torch.ge
-            return compare(*map(self.of, sides(difference)))
+            return compare(*map(self.of, overflow.sides(difference)))
         if isinstance(term, Not):
             return ~self.of(term.args[0])
         if isinstance(term, Select):

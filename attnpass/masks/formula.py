@@ -52,7 +52,7 @@ class Formula:
         return self.at([alg.minimum(alg.maximum(i, ZERO), size - 1) for i, size in zip(index, self.shape, strict=True)])
 
     def axes(self, prefix: str = "i") -> tuple[Axis, ...]:
-        return tuple(Axis(f"{prefix}{dim}", size) for dim, size in enumerate(self.shape))
+        return _axes(prefix, self.shape)
 
     def to(self, dtype: torch.dtype) -> "Formula":
         if dtype == self.dtype:
@@ -99,6 +99,11 @@ class Formula:
         return self.view(
             with_item(self.shape, dim, count), lambda index: with_item(index, dim, start + index[dim] * step), inverse
         )
+
+
+@functools.lru_cache(maxsize=1024)
+def _axes(prefix: str, shape: Shape) -> tuple[Axis, ...]:
+    return tuple(Axis(f"{prefix}{dim}", size) for dim, size in enumerate(shape))
 
 
 def with_item(items: Sequence[sympy.Expr], position: int, item: sympy.Expr) -> Index:

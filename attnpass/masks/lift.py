@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import GraphModule, Node
 
@@ -17,6 +18,7 @@ from attnpass.graph.index import GraphIndex
 from attnpass.graph.nodes import example, is_plain, name_of, shape_of, written_by
 from attnpass.masks import algebra as alg
 from attnpass.masks import pointwise, rules
+from attnpass.masks.bounds import HIGHEST, LARGEST_SIZE, LOWEST, bounds, fits
 from attnpass.masks.formula import Formula, Index
 from attnpass.masks.terms import Axis, Leaf, Term, weight
 
@@ -199,7 +201,7 @@ class Lifter:
         # Mods are traced with int32 indices and the query's dtype, but eager gives them int64 and float32.
         if len(formula.shape) != value.dim() or (formula.dtype != value.dtype and not self._is_mod):
             raise Declined(f"{node.name} did not repeat with the rank and dtype on record.")
-        if self._stack[-1] >= MAX_DEPTH or weight(formula.at(formula.axes())) > MAX_TERM_SIZE:
+        if self._stack[-1] >= MAX_DEPTH or _weight(formula) > MAX_TERM_SIZE:
             raise Declined("The computation is too long to analyse.")
         self.understood.add(node if written is None or self.index.aliases(node)[0] is not node else written)
         return formula
@@ -252,11 +254,15 @@ class Lifter:
             if example(operand).requires_grad and not passes_gradient and result.is_floating_point():
                 formula = _detached(formula)
             values[id(stand_in)] = formula
+        # Checked before the result is simplified, which is what takes the time.
+        if sum(map(_weight, values.values())) > 2 * MAX_TERM_SIZE:
+            raise Declined("The computation is too long to analyse.")
         floats = {example(x).node.expr: x for x in node.all_input_nodes if isinstance(example(x), torch.SymFloat)}
         for step in trace.steps:
             lifted = functools.partial(self._operand, values=values, floats=floats, step=step)
             args, kwargs = compat.tree_map(lifted, (step.args, step.kwargs))
             values[id(step.out)] = self._apply(step, args, kwargs)
+            _guard_against_overflow(values[id(step.out)], compat.tree_leaves((args, kwargs)), step.out)
         return trace, values
 
     def _apply(self, step: aten.Step, args: Any, kwargs: dict[str, Any]) -> Formula:
@@ -315,6 +321,27 @@ class Lifter:
         axes = (*inner[:dim], Axis(f"vmap{level}", shape[dim]), *inner[dim:])
         term = source.at(inner)
         return Formula(shape, source.dtype, lambda index: alg.substitute(term, dict(zip(axes, index, strict=True))))
+
+
+def _weight(formula: Formula) -> int:
+    return weight(formula.at(formula.axes()))
+
+
+def _guard_against_overflow(result: Formula, operands: list[Any], fake: torch.Tensor) -> None:
+    """The algebra takes symbolic integers to be small. A call in which that matters, and is untrue, recompiles."""
+    if not any(isinstance(x, Formula) and pointwise.is_integer(x.dtype) for x in (result, *operands)):
+        return
+    sizes = [x for x in (*operands, *result.shape) if isinstance(x, sympy.Expr)]
+    needs = [symbol <= LARGEST_SIZE for size in sizes for symbol in size.free_symbols if symbol.is_positive]
+    if result.dtype == torch.int64 and not fits(term := result.at(result.axes()), torch.int64):
+        low, high = bounds(term)
+        if low.has(sympy.oo, -sympy.oo) or high.has(sympy.oo, -sympy.oo):
+            arguments = (x for x in term.free_symbols if type(x) is sympy.Symbol)
+            needs += [test for x in arguments for test in (x >= -LARGEST_SIZE, x <= LARGEST_SIZE)]
+        else:
+            needs += [low >= LOWEST, high <= HIGHEST]
+    if not all(compat.guard(need, fake) for need in needs):
+        raise Declined("An integer may overflow.")
 
 
 def _written(target: Formula, value: Formula) -> Formula:

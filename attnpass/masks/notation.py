@@ -6,7 +6,7 @@ import sympy
 from sympy.printing.str import StrPrinter
 
 from attnpass.masks import algebra, pointwise
-from attnpass.masks.emit import sides
+from attnpass.masks.overflow import sides
 from attnpass.masks.terms import Floor, Holds, IsZero, Leaf, Load, Max, Min, Mod, NonNegative, Op, Select, Term, axes_in
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "==", "ne": "!="}
@@ -23,7 +23,7 @@ def input_name(leaf: Leaf) -> str | None:
 
 
 def written(term: Term) -> str:
-    return str(_Printer().doprint(term))
+    return str(_Printer().doprint(algebra.unwrapped(term)))
 
 
 class _Printer(StrPrinter):

@@ -9,11 +9,16 @@ import torch
 
 from attnpass import compat
 from attnpass.masks import algebra as alg
-from attnpass.masks.bounds import fits, never_negative
+from attnpass.masks.bounds import LARGEST_SIZE, fits, never_negative
 from attnpass.masks.terms import FALSE, TRUE, ZERO, Const, Holds, Op, Select, Signature, Term, float_dtype, is_size
 
 aten = torch.ops.aten
 CAST, DETACH = aten._to_copy.default, aten.detach.default
+
+
+def wrapped(term: sympy.Expr) -> sympy.Expr:
+    """An int64 result. Symbolic integer arguments count as small here: the lifter guards on the result's range."""
+    return alg.wrapped(term, LARGEST_SIZE)
 
 
 def _differ(a: Term, b: Term) -> Term:
@@ -47,7 +52,7 @@ _INTEGER = _named({
     "mul": lambda a, b: alg.expanded(a * b),
     "neg": lambda a: -a,
     "bitwise_not": lambda a: -a - 1,
-    "abs": lambda a: alg.maximum(a, -a),
+    "abs": lambda a: alg.maximum(a, wrapped(-a)),
     "maximum clamp_min": alg.maximum,
     "minimum clamp_max": alg.minimum,
     "floor_divide div:floor": _by_size(alg.floor_div),
@@ -145,10 +150,14 @@ def _interpret(signature: Signature, operands: tuple[Term, ...]) -> Term | None:
     if dtype == torch.bool and name in _BOOLEAN and all(map(alg.is_test, operands)):
         return _BOOLEAN[name](*operands)
     numbers = [operand for operand, typed in zip(operands, signature.operands, strict=True) if typed is None]
-    if not is_integer(dtype) or name not in _INTEGER or not all(is_size(x) and fits(x, dtype) for x in numbers):
+    if not is_integer(dtype) or name not in _INTEGER or not all(map(is_size, numbers)):
+        return None
+    if dtype != torch.int64 and not all(fits(x, dtype) for x in numbers):
         return None
     term = _INTEGER[name](*operands)
-    return term if term is None or alg.is_test(term) or fits(term, dtype) else None
+    if term is None or alg.is_test(term):
+        return term
+    return wrapped(term) if dtype == torch.int64 else term if fits(term, dtype) else None
 
 
 def _fold(signature: Signature, operands: tuple[Term, ...]) -> Term | None:

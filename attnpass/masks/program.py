@@ -11,7 +11,7 @@ import sympy
 from sympy import And, Not, Or
 from sympy.logic.boolalg import Boolean
 
-from attnpass.masks import algebra
+from attnpass.masks import algebra, overflow
 from attnpass.masks.terms import TRUE, Axis, Floor, Holds, IsZero, Load, NonNegative, Term, axes_in, symbols_in
 
 
@@ -38,7 +38,7 @@ class Program:
     @classmethod
     def of(cls, keep: Boolean, query: Axis, key: Axis) -> "Program":
         program = cls(query, key)
-        if keep is not TRUE:
+        if (keep := overflow.separated(keep, query, key)) is not TRUE:
             program._add(keep)
         return program
 

@@ -17,6 +17,7 @@ from attnpass.masks.formula import Formula, Index, Shape, with_item, wrapped
 from attnpass.masks.terms import ZERO, Axis, Const, Leaf, Term, axes_in, is_size
 
 aten = torch.ops.aten
+MAX_PIECES = 16  # of a concatenation; simplifying compares each with every other
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,8 @@ def _repeat(out: Result, self: Formula, **_: Any) -> Formula:
 def _cat(out: Result, tensors: Sequence[Formula], dim: int) -> Formula:
     dim %= len(out.shape)
     pieces = [piece.to(out.dtype) for piece in tensors if 0 not in piece.shape]
+    if len(pieces) > MAX_PIECES:
+        raise Declined("The tensor is joined from too many pieces to analyse.")
 
     def element(index: Index, first: int = 0, start: sympy.Expr = ZERO) -> Term:
         piece, inner = pieces[first], with_item(index, dim, index[dim] - start)
@@ -268,7 +271,7 @@ def _cumsum(out: Result, self: Formula, dim: int, **_: Any) -> Formula:
     axes: Sequence[Axis] = addend.axes()
     if out.dtype != torch.int64 or not axes or axes[dim] in axes_in(addend.at(axes)):
         raise Declined("A running sum is understood only of equal integers.")
-    return out.formula(lambda index: alg.expanded(addend.at(index) * (index[dim] + 1)))
+    return out.formula(lambda index: pointwise.wrapped(alg.expanded(addend.at(index) * (index[dim] + 1))))
 
 
 @rule("clamp")

@@ -97,6 +97,11 @@ class Mask:
         return self.fill < FAINT
 
     @property
+    def is_rounded(self) -> bool:
+        """Whether something is added to the scores that may round away a part of them."""
+        return self.bias is not None or (self.keep is not TRUE and self.adds_score and self.fill > -1e30)
+
+    @property
     def is_empty(self) -> bool:
         return self.keep is TRUE and self.bias is None
 
@@ -150,7 +155,7 @@ class Scores:
     factor: Term | None = None  # a scale that is known only at run time
     softcap: float = 0.0
     mask: Mask = Mask()
-    masked_in: torch.dtype | None = None  # the narrowest dtype that held the masked scores
+    rounded_in: torch.dtype | None = None  # the dtype in which a bias or a moderate fill rounds the scores
     forward_only: bool = False  # the values are exact, but the gradient of an empty row would not be
 
     def times(self, number: float) -> "Scores":
@@ -159,7 +164,13 @@ class Scores:
         mask = self.mask.mapped(lambda term: arithmetic(aten.mul.Tensor, term, number), self.dtype)
         if self.mask.keep is TRUE:
             mask = replace(mask, fill=-math.inf)
+        if number != 1:
+            self.require_no_wider_step()
         return replace(self, scale=self.scale * number, softcap=self.softcap * number, mask=mask)
+
+    def require_no_wider_step(self) -> None:
+        if self.rounded_in is not None and self.rounded_in.itemsize < self.dtype.itemsize:
+            raise Declined(f"The masked scores are rounded to {self.rounded_in}, and then changed in {self.dtype}.")
 
     def check(self, key: Axis, differentiable: bool) -> None:
         """Raise Declined unless a Site can stand for these scores."""
@@ -167,6 +178,15 @@ class Scores:
             raise Declined("The scores are scaled by a factor that differs from key to key.")
         if self.forward_only and differentiable:
             raise Declined("Masked scores are clamped or overwritten again, and that gradient is not reproduced.")
+
+    def computed_in(self, operands: torch.dtype) -> torch.dtype:
+        """The dtype for Q, K and V in which no step is narrower than eager's. Kernels keep scores in 32 bits or more."""
+        dtype = torch.float64 if self.dtype == torch.float64 else operands
+        if dtype == torch.float64 and self.rounded_in not in (None, dtype):
+            if operands != dtype:
+                return operands if self.factor is None else torch.float32  # float64 came too late to matter
+            raise Declined(f"The masked scores are rounded to {self.rounded_in}, and the rest runs in {dtype}.")
+        return dtype if self.factor is None else torch.promote_types(dtype, torch.float32)
 
     def scaled_query(self, query: Term, dtype: torch.dtype) -> Term:
         """Q in `dtype`, with the run-time factor folded in."""
@@ -190,8 +210,15 @@ class Scores:
     def masked(self, mask: Mask) -> "Scores":
         if mask.keep is not TRUE and mask.bias is not None and _is_zero(mask.bias):
             mask = replace(mask, bias=None)
-        narrower = self.masked_in is None or self.dtype.itemsize < self.masked_in.itemsize
-        return replace(self, mask=mask, masked_in=self.dtype if narrower else self.masked_in)
+        if (mask.bias, mask.is_rounded) != (self.mask.bias, self.mask.is_rounded) and mask.is_rounded:
+            self.require_no_wider_step()
+        if (
+            self.rounded_in is not None
+            and pointwise.constant(mask.fill, self.rounded_in).value == -math.inf < mask.fill
+        ):
+            self.require_no_wider_step()
+        narrowest = min(self.dtype, self.rounded_in or self.dtype, key=lambda dtype: dtype.itemsize)
+        return replace(self, mask=mask, rounded_in=narrowest if mask.is_rounded else None)
 
 
 class Peeler:
@@ -257,6 +284,7 @@ class Peeler:
             return scores.times(number if name == "mul" else 1 / number if number else math.inf)
         if late:
             raise Declined("Masked or capped scores are scaled by a tensor, or by a number that changes.")
+        scores.require_no_wider_step()
         op = aten.mul.Tensor if name == "mul" else aten.div.Tensor
         one = Const(1, torch.promote_types(scores.dtype, torch.float32))
         bias = None if scores.mask.bias is None else arithmetic(op, scores.mask.bias, by)
@@ -269,7 +297,7 @@ class Peeler:
         scores = self.peel(a)
         if self._has_score(b):
             other = self.peel(b)
-            unmasked = [replace(x, mask=Mask(), masked_in=None) for x in (scores, other)]
+            unmasked = [replace(x, mask=Mask(), rounded_in=None) for x in (scores, other)]
             if unmasked[0] != unmasked[1] or not (scores.mask.adds_score and other.mask.adds_score):
                 raise Declined("The scores are computed in two different ways.")
             biases = [x.mask.as_bias(scores.dtype) for x in (scores, other)]

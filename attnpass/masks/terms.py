@@ -1,6 +1,6 @@
 """The terms that describe one element of a tensor. Build them through `algebra` and `pointwise`.
 
-Integers are sympy arithmetic and booleans are sympy logic. Floats are only `Const`, `Load`, `Select` and
+Integers are exact sympy arithmetic and booleans are sympy logic. Floats are only `Const`, `Load`, `Select` and
 `Op`, which sympy cannot rearrange: float arithmetic does not obey its laws.
 """
 
@@ -160,6 +160,10 @@ class Max(_Call):
 
 class Min(_Call):
     """The smaller of two integers."""
+
+
+class Wrapped(_Call):
+    """Wrapped(a) is what int64 arithmetic makes of a sum of products that may overflow."""
 
 
 class _Test(Boolean):

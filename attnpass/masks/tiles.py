@@ -16,7 +16,21 @@ from torch import Tensor
 
 from attnpass.masks.evaluate import Values
 from attnpass.masks.program import by_distance, is_view
-from attnpass.masks.terms import Axis, Floor, Holds, IsZero, Load, Max, Min, Mod, NonNegative, Select, Term, axes_in
+from attnpass.masks.terms import (
+    Axis,
+    Floor,
+    Holds,
+    IsZero,
+    Load,
+    Max,
+    Min,
+    Mod,
+    NonNegative,
+    Select,
+    Term,
+    Wrapped,
+    axes_in,
+)
 
 TILE = 64
 _TILES_AT_ONCE = 256
@@ -101,6 +115,8 @@ class _Ranges:
             return self._exactly(term)
         if isinstance(term, Holds):
             return self._of_test(term)
+        if isinstance(term, Wrapped):
+            return self.of(term.args[0])  # a range that is known is far too small to overflow
         if isinstance(term, Load):
             return self._of_load(term, -math.inf, math.inf)
         if not isinstance(

@@ -1,15 +1,19 @@
 """Give the kernel K and V as they were before their heads were repeated for grouped-query attention."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import sympy
+import torch
 from torch.fx import Node
 
-from attnpass.graph.nodes import example, shape_of
+from attnpass.graph.nodes import example, reads_values, shape_of
 from attnpass.masks import algebra
 from attnpass.masks.lift import Origin
 from attnpass.masks.terms import Axis, Floor, Load, Op, Select, Term, axes_in, float_dtype, leaves_in
 from attnpass.site import Operand, Site
+
+_LONGEST_CHAIN = 10
 
 
 def rewrite(site: Site) -> Site | None:
@@ -29,6 +33,8 @@ def _unrepeated(operand: Operand, site: Site) -> Operand | None:
     def is_smaller(node: Node) -> bool:
         return bool(sympy.expand(sympy.prod(shape_of(example(node))) - size) != 0)
 
+    if not _leads_to(origin.node, is_smaller):
+        return None
     source = site.lifter.stopping_at(is_smaller).read(origin.node, site.anchor).at(loads[0].indices)
     if not _is_copy(source) or float_dtype(source) != float_dtype(loads[0]):
         return None
@@ -43,6 +49,17 @@ def _unrepeated(operand: Operand, site: Site) -> Operand | None:
             if head not in axes_in(grouped):
                 return Operand(grouped, (batch, kv_head, inner[0], inner[1]))
     return None
+
+
+def _leads_to(node: Node, is_smaller: Callable[[Node], bool]) -> bool:
+    """Whether a short chain of ops makes `node` from a smaller tensor. Lifting all that lies behind K would be slow."""
+    for _ in range(_LONGEST_CHAIN):
+        tensors = [x for x in node.all_input_nodes if isinstance(example(x), torch.Tensor) and reads_values(node, x)]
+        as_large = [x for x in tensors if not is_smaller(x)]
+        if len(as_large) != 1:
+            return bool(tensors) and not as_large
+        (node,) = as_large
+    return False
 
 
 def _is_copy(term: Term) -> bool:

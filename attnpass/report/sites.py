@@ -79,9 +79,10 @@ class SiteReport:
 class Report:
     sites: list[SiteReport] = field(default_factory=list)
     graphs: int = 0
+    notes: list[str] = field(default_factory=list)  # about a whole graph
 
     def to_dict(self) -> dict[str, Any]:
-        return {"graphs": self.graphs, "sites": [site.to_dict() for site in self.sites]}
+        return {"graphs": self.graphs, "sites": [site.to_dict() for site in self.sites], "notes": [*self.notes]}
 
     def table(self, width: int | None = None) -> str:
         """The report as text, by default as wide as the terminal."""

@@ -17,8 +17,7 @@ from torch.fx import Graph, GraphModule, Node
 from attnpass import compat
 from attnpass.compat import mps as compat_mps
 from attnpass.config import Config
-from attnpass.find.flex import is_flex
-from attnpass.graph.nodes import example, submodule
+from attnpass.graph.nodes import example, is_flex, submodule
 from attnpass.lowering.kernel import Target
 from attnpass.passes import PASSES
 from attnpass.pipeline import Pipeline

@@ -19,13 +19,14 @@ _LABEL_WIDTH = len("declined: ")
 
 def table(report: Report, width: int | None) -> str:
     width = max(width or shutil.get_terminal_size().columns, _NARROWEST)
+    notes = [_hanging("Note: ", note, width) for note in report.notes]
     if not report.sites:
         causes = [_hanging("- ", cause, width) for cause in causes_of_no_attention(report)]
-        return "\n".join([_hanging("", "No attention was found. Likely causes:", width), *causes])
+        return "\n".join([_hanging("", "No attention was found. Likely causes:", width), *causes, *notes])
     groups = grouped(report)
     columns = _columns(groups, width)
     details = filter(None, (_details(group, width, alone=columns is None) for group in groups))
-    return "\n\n".join([columns, *details] if columns else details)
+    return "\n\n".join([*filter(None, [columns]), *details, *notes])
 
 
 def printable(text: str) -> str:

@@ -1,13 +1,7 @@
 """The differential fuzzer for the CUDA kernels, on CPU tensors: python -m tests.cuda.fuzz --minutes 5"""
 
-import argparse
-import collections
 import contextlib
-import itertools
 import random
-import time
-import traceback
-import warnings
 from dataclasses import replace
 from unittest import mock
 
@@ -17,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import attnpass
 from attnpass.lowering.cuda import limits
 from tests.cuda import stand_in
-from tests.fuzz import compare, programs
+from tests.fuzz import command, compare, programs
 
 SEQUENCE_TESTS = [
     "j <= i",
@@ -31,6 +25,9 @@ SEQUENCE_TESTS = [
     "ids[:, None, :L, None] % 2 == ids[:, None, None, :S] % 2",
     "ids[:, None, :L, None] != 1",
     "dense[:, :1]",
+    "j <= i + stamps[0, 0]",
+    "(i - j).abs() <= limit",
+    "stamps[:, None, :L, None] - stamps[:, None, None, :S] == 0",
 ]
 
 
@@ -60,40 +57,23 @@ class _FlashProgram(programs.Program):
         return super()._inputs(batch, queries, keys, 8, 8)
 
 
-def run_seed(seed, compiler="eager"):
+@contextlib.contextmanager
+def as_on_cuda():
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(compare, "write_program", write_program))
         # float32 shows errors that half precision would hide.
         stack.enter_context(mock.patch.object(limits, "FLASH_DTYPES", (*limits.FLASH_DTYPES, torch.float32)))
         # The CPU's fused kernel has a gradient of its own on rows that are all finfo.min.
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         stack.enter_context(mock.patch.object(torch.backends.cuda, "flash_sdp_enabled", lambda: True))
         stack.enter_context(attnpass.use(target="cuda"))
-        return compare.run_seed(seed, compiler)
+        yield
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=1)
-    parser.add_argument("--first-seed", type=int, default=1000)
-    parser.add_argument("--compiler", default="eager")
-    arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", module="torch|tests")
-    outcomes, deadline = collections.Counter(), time.monotonic() + 60 * arguments.minutes
-    with stand_in.flash_on_cpu(), stand_in.flex_obeying_blocks():
-        for seed in itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count(arguments.first_seed)):
-            try:
-                outcomes[run_seed(seed, arguments.compiler)] += 1
-            except Exception as error:
-                outcomes["FAILED"] += 1
-                program = write_program(seed)
-                print(f"seed {seed}: {program.dtype}, {program.kernel}, dynamic={program.dynamic}\n{program.source}")
-                print("".join(traceback.format_exception(error.__cause__ or error, limit=-3, chain=False))[:1500])
-            stand_in.flash_calls.clear()
-            stand_in.flex_calls.clear()
-    print(dict(outcomes))
-    raise SystemExit(bool(outcomes["FAILED"]))
+def run_seed(seed):
+    with as_on_cuda():
+        return compare.run_program(write_program(seed))
 
 
 if __name__ == "__main__":
-    main()
+    with stand_in.flash_on_cpu(), stand_in.flex_obeying_blocks(), as_on_cuda():
+        command.main(__doc__, write_program)

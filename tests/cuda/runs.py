@@ -24,9 +24,9 @@ def moved(values, to=DEVICE):
 
 class OnCuda(Compiled):
     def __init__(self, function, kernel=None, **options):
-        super().__init__(
-            function, **{"compiler": "eager", "target": "cuda", "kernels": [kernel] * bool(kernel), **options}
-        )
+        # A GPU takes the default path. Without one, Inductor would write kernels for the CPU.
+        defaults = {"compiler": None if ON_GPU else "eager", "target": "cuda", "kernels": [kernel] * bool(kernel)}
+        super().__init__(function, **defaults | options)
         self.eager, self.kernel = function, kernel or "sdpa"
 
     def check(self, *args):

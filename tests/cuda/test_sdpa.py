@@ -43,7 +43,7 @@ def test_a_causal_mask_behind_a_cache_goes_to_the_flash_kernel():
     for queries, keys in ((9, 40), (17, 31)):
         compiled.check(*qkv(queries, keys, batch=3, kv_heads=2, dtype=torch.float16, requires_grad=True))
     assert "causal_from_end" in compiled.site.rewrites
-    assert (compiled.count(cuda.FLASH), compiled.count(torch.arange)) == (1, 0)
+    assert (compiled.count(cuda.flash_op()), compiled.count(torch.arange)) == (1, 0)
 
 
 @pytest.mark.parametrize(("queries", "dtype"), [(9, torch.float32), (50, torch.float16)])

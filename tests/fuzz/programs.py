@@ -1,15 +1,18 @@
 """Writes a random attention program from a seed, and makes inputs for it."""
 
 import random
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import flex_attention
 
+from tests.fuzz.habits import HABITS, plain
 from tests.fuzz.masks import FILLS, MaskWriter
 
-ARGUMENTS = "q, k, v, pad, ids, order, offset, dense, bias, temperature, sinks"
+ARGUMENTS = "q, k, v, pad, ids, order, offset, dense, bias, temperature, sinks, stamps, limit"
 PRODUCTS = [
     "q @ k.transpose(-1, -2)",
     "torch.matmul(q * 0.5, k.mT)",
@@ -24,11 +27,21 @@ PRODUCTS = [
     "torch.einsum('bhgqd,bhkd->bhgqk', q.unflatten(1, (-1, G)), k[:, ::G]).flatten(1, 2)",
 ]
 SCALINGS = ["s = s * 0.25", "s = s / 3", "s = s / temperature", "s = s * (sinks.abs() + 0.5)", "s = -s * -0.5"]
+WIDER_STEPS = [
+    "s = s.double()",
+    "s = s + (1.7e8 + 0.1 * j.double())",
+    "s = s + bias.double()",
+    "s = s + (j > i).double() * -1e9",
+    "s = s.double().masked_fill(j > i - 2, torch.finfo(torch.float64).min)",
+    "s = s.float() * 1e-5 / (temperature.float() * 1e-5)",
+    "s = s.float() + (bias.float() + 300)",
+]
 SOFTMAXES = [
     "s.softmax(-1)",
     "F.softmax(s, dim=3, dtype=torch.promote_types(dtype, torch.float32))",
     "torch.softmax(s.reshape(B * H, L, S), 2).view(B, H, L, S)",
     "s.mT.softmax(-2).mT",
+    "s.softmax(-1, dtype=torch.float64)",
     "F.dropout(s.softmax(-1), 0.3, training=False)",
     "(s - s.amax(-1, keepdim=True).detach()).softmax(-1)",
     "torch.cat([s, sinks.to(s.dtype).expand(B, H, L, 1)], -1).softmax(-1)[..., :-1]",
@@ -44,6 +57,8 @@ SCORE_MODS = [
     "s",
     "s + (y - x) * 0.05 * (h + 1)",
     "torch.tanh(s / 3) * 3",
+    "s + (1.7e8 + 0.1 * y.double())",
+    "torch.where((stamps[b, x] - stamps[b, y]).abs() < 9, s, float('-inf'))",
     "s * temperature + bias[b, h, x, y]",
     "torch.where((x + 2 >= y) | (pad[b, y] == 0), s, float('-inf'))",
     "torch.where(ids[b, x] == ids[b, y], s + 1, s - (x - y).abs() * 0.1)",
@@ -61,6 +76,7 @@ class Program:
     rng: random.Random
     heads: int
     group: int
+    habit: Callable = plain
 
     def function(self):
         scope = {"torch": torch, "F": F, "flex_attention": flex_attention}
@@ -97,7 +113,17 @@ class Program:
             floats(batch, self.heads, queries, keys),
             torch.tensor(self.rng.choice([2.0, 0.7, -3.0]), dtype=self.dtype),
             floats(self.heads, 1, 1),
+            self._stamps(batch, longest),
+            self.rng.choice([5, 40, sys.maxsize, sys.maxsize - 3]),
         )
+
+    def _stamps(self, *shape):
+        """Ordinary int64 data: positions, times in nanoseconds, values at both ends of the range, or hashes."""
+        start = self.rng.choice([0, 0, 1_700_000_000 * 10**9, sys.maxsize - 20, -sys.maxsize - 1])
+        stamps = torch.randint(0, 3, shape).cumsum(-1) + start
+        sentinels = torch.tensor([-sys.maxsize - 1, sys.maxsize, -1, 0])[torch.randint(4, shape)]
+        hashes = torch.randint(-sys.maxsize - 1, sys.maxsize, shape)
+        return self.rng.choice([stamps, stamps.where(torch.rand(shape) < 0.8, sentinels), hashes])
 
 
 def write_program(seed):
@@ -114,8 +140,9 @@ def write_program(seed):
     spelling(rng, lines, MaskWriter(rng, lines), fills)
     source = f"def attend({ARGUMENTS}):\n" + "".join(f"    {line}\n" for line in lines)
     kernel = rng.choice(["cpu_flash"] * 4 + ["sliced_sdpa"] * 2 + ["sdpa"])
-    gradients = spelling is not _flex and rng.random() < 0.35
-    return Program(source, dtype, kernel, rng.random() < 0.12, gradients, rng, heads, group)
+    gradients = spelling is not _flex and rng.random() < 0.5
+    habit = rng.choice(HABITS) if gradients else plain
+    return Program(source, dtype, kernel, rng.random() < 0.12, gradients, rng, heads, group, habit)
 
 
 def _repeat_heads(rng, lines):
@@ -142,6 +169,7 @@ def _manual(rng, lines, masks, fills):
         lambda: "s = torch.tanh(s / 2) * 2",
         lambda: rng.choice(["s = s + bias", "s = bias[:1, :, :1] + s", "s = s - (i - j).abs().to(dtype) * 0.125"]),
         lambda: "s = s.to(torch.promote_types(dtype, torch.float32))",
+        lambda: rng.choice(WIDER_STEPS),
         lambda: f"s = s + {masks.additive(fill)}",
         lambda: f"s += {masks.additive(rng.choice(fills))}",
         lambda: f"s = s.masked_fill(~{masks.boolean()}, {fill})",

@@ -48,7 +48,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from tests.harness import check, padding, qkv
 warnings.simplefilter("always")
 for length in (30, 40):
-    site = check(lambda *x: sdpa(*x), *qkv(length), padding(9, 20, total=length)[:, None, None]).site
+    site = check(lambda *x: sdpa(*x), *qkv(length), padding(9, 20, total=length)[:, None, None], expect="sliced_sdpa").site
     print(site.kernel, site.declined)
 """
     run = python("-c", script, ATTNPASS_CACHE_DIR=str(tmp_path), ATTNPASS_CXXFLAGS="--no-such-flag")

@@ -100,20 +100,22 @@ def test_avx512_with_dot_products_compiles(pretend):
     assert "vdpbf16ps" in code
 
 
-def kernel_for(dtype, **options):
+def assert_kernel(kernel, dtype, **options):
     mask = padding(60, 20)[:, None, None]
-    return check(lambda *x: sdpa(*x), *qkv(dtype=dtype), mask, compiler="eager", **options).site.kernel
+    check(lambda *x: sdpa(*x), *qkv(dtype=dtype), mask, expect=kernel, compiler="eager", **options)
 
 
 @pytest.mark.parametrize(("unit", "dtype"), [("amx_bf16", torch.bfloat16), ("amx_fp16", torch.float16)])
 def test_torch_keeps_the_dtypes_that_amx_speeds_up(pretend, unit, dtype):
     pretend(**{unit: True})
-    assert kernel_for(dtype) == "sliced_sdpa"
-    assert kernel_for(dtype, kernels=["cpu_flash"]) == kernel_for(torch.float32) == "cpu_flash"
+    assert_kernel("sliced_sdpa", dtype)
+    assert_kernel("cpu_flash", dtype, kernels=["cpu_flash"])
+    assert_kernel("cpu_flash", torch.float32)
 
 
 def test_torch_keeps_float32_on_apple_silicon(pretend, monkeypatch):
     pretend()
     monkeypatch.setattr(flash, "sys", SimpleNamespace(platform="darwin"))
     monkeypatch.setattr(flash, "platform", SimpleNamespace(machine=lambda: "arm64"))
-    assert (kernel_for(torch.float32), kernel_for(torch.bfloat16)) == ("sliced_sdpa", "cpu_flash")
+    assert_kernel("sliced_sdpa", torch.float32)
+    assert_kernel("cpu_flash", torch.bfloat16)

@@ -41,7 +41,7 @@ def test_keys_are_trimmed_and_a_full_mask_is_dropped_by_value(additive):
         return torch.where(keep, 0.0, -torch.inf) if additive else keep
 
     inputs = operands()
-    compiled = check(lambda *args: sdpa(*args), *inputs, mask_for(20, 45), target="mps")
+    compiled = check(lambda *args: sdpa(*args), *inputs, mask_for(20, 45), target="mps", expect="sliced_sdpa")
     assert (compiled.site.kernel, compiled.site.rewrites) == ("sliced_sdpa", ["drop_full_mask", "trim_keys"])
     assert sdpa_calls(compiled, *inputs, mask_for(20, 45)) == [(20, False), (45, False)]
     assert sdpa_calls(compiled, *inputs, mask_for(LENGTH, LENGTH)) == [(LENGTH, False)]
@@ -54,7 +54,7 @@ def test_proven_full_mask_and_repeated_heads_need_no_sync():
         k, v = (x.repeat_interleave(2, dim=1) for x in (k, v))
         return sdpa(q, k, v, torch.ones(LENGTH, LENGTH, dtype=torch.bool, device=q.device))
 
-    site = check(attend, *operands(heads=4, kv_heads=2, requires_grad=True), target="mps").site
+    site = check(attend, *operands(heads=4, kv_heads=2, requires_grad=True), target="mps", expect="sdpa").site
     assert (site.kernel, site.rewrites) == ("sdpa", ["drop_full_mask", "undo_repeat_kv"])
 
 
@@ -63,14 +63,14 @@ def test_window_stays_one_sdpa_call():
         rows, keys = positions(q)
         return sdpa(q, k, v, (rows - keys).abs() < 9)
 
-    site = check(attend, *operands(), target="mps").site
+    site = check(attend, *operands(), target="mps", expect="sdpa").site
     assert site.kernel == "sdpa"
     assert "not a flex_attention call" in site.declined[0]
 
 
 def test_bias_per_head_is_not_worth_a_sync():
     bias = tensor(torch.randn(1, 2, LENGTH, LENGTH))
-    assert check(lambda *args: sdpa(*args), *operands(), bias, target="mps").site.kernel == "sdpa"
+    check(lambda *args: sdpa(*args), *operands(), bias, target="mps", expect="sdpa")
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_bias_per_head_is_not_worth_a_sync():
 )
 def test_causal_flag_in_half_precision_needs_torch_2_13(version, dtype, flagged):
     with mock.patch.object(compat_mps, "_TORCH", torch.torch_version.TorchVersion(version)):
-        compiled = check(causal, *operands(dtype=dtype), target="mps", strict=False)
+        compiled = check(causal, *operands(dtype=dtype), target="mps", expect="sdpa")
     assert any(node.kwargs.get("is_causal") for node in compiled.nodes()) == flagged
     assert ("causal_flag" in compiled.site.rewrites) == flagged
 

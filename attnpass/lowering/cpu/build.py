@@ -1,9 +1,12 @@
 """Builds csrc/ on first use, and keeps the library in the user's cache."""
 
+import atexit
+import errno
 import functools
 import hashlib
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -24,6 +27,7 @@ _VECTOR_FLAGS = {
     "AVX2": ["-mavx2", "-mfma", "-mf16c"],
     "AVX512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c", "-mprefer-vector-width=512"],
 }
+_ROOM_TO_BUILD = 16 << 20  # bytes; a build that fails with less is put down to the disk
 _loading = threading.Lock()
 
 
@@ -60,16 +64,45 @@ def built_library(flags: Sequence[str]) -> Path:
     identity.update(repr((sys.platform, platform.libc_ver())).encode())
     for source in sorted(SOURCES.iterdir()):
         identity.update(source.read_bytes())
-    library = cache_folder() / f"cpu_flash_{identity.hexdigest()[:20]}.so"
-    if library.exists():
+    name = f"cpu_flash_{identity.hexdigest()[:20]}.so"
+    try:
+        return _cached(cache_folder() / name, flags)
+    except OSError as error:
+        folder = Path(tempfile.mkdtemp(prefix="attnpass-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        library = _compile(flags, folder / name)
+        problem = (
+            f"The cache folder {cache_folder()} cannot be written ({error}), so each process builds the kernel anew."
+        )
+        warnings.warn(problem, AttnpassWarning, stacklevel=2)
+        return library
+
+
+def _cached(library: Path, flags: Sequence[str]) -> Path:
+    if _is_intact(library):
         return library
     library.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(library.with_suffix(".lock")):
-        if not library.exists():
+        if not _is_intact(library):
+            library.unlink(missing_ok=True)  # makes room, and leaves a process that has it mapped unharmed
             # Renamed into place, so that no process ever loads half a file.
             with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-                _compile(flags, Path(folder) / library.name).replace(library)
+                built = _compile(flags, Path(folder) / library.name)
+                library.with_suffix(".sha256").write_bytes(_checksum(built))
+                built.replace(library)
     return library
+
+
+def _checksum(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
+
+
+def _is_intact(library: Path) -> bool:
+    """Loading a damaged library would kill the process."""
+    try:
+        return library.with_suffix(".sha256").read_bytes() == _checksum(library)
+    except OSError:
+        return False
 
 
 def _compile(flags: Sequence[str], output: Path) -> Path:
@@ -77,6 +110,8 @@ def _compile(flags: Sequence[str], output: Path) -> Path:
     libraries = [f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"]
     command = [*compat.cpp_compiler(), *flags, "-isystem", str(root / "include"), str(SOURCES / "ops.cpp"), *libraries]
     run = subprocess.run([*command, "-o", str(output)], capture_output=True, text=True, errors="replace", check=False)
+    if run.returncode and shutil.disk_usage(output.parent).free < _ROOM_TO_BUILD:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(output.parent))
     if run.returncode:
         errors = [line for line in run.stderr.splitlines() if "error" in line] or [run.stderr.strip()]
         raise RuntimeError(f"{command[0]} exited with status {run.returncode}: {errors[0]}")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attnpass import compat
+from attnpass.lowering.backward import first_order
 from attnpass.lowering.planned import Flag, empty_heads
 from attnpass.reuse import reusable
 
@@ -96,7 +97,7 @@ def _differentiate(ctx: Any, grad_out: Tensor, _: Tensor, grad_lse: Tensor) -> t
     if wants_sinks:
         weights = torch.exp(sinks - row_max[..., None] - row_log_sum[..., None])
         grads.append((weights * -row_dot[..., None]).sum_to_size(sinks.shape))
-    return (*grads, *[None] * (12 - len(grads)))
+    return (*first_order(grads, [grad_out, grad_lse, *tensors]), *[None] * (12 - len(grads)))
 
 
 torch.library.register_autograd(attend_differentiable, _differentiate, setup_context=_save, lib=_library)

@@ -12,7 +12,7 @@ from sympy.logic.boolalg import Boolean
 from torch.fx import Node
 
 from attnpass import compat
-from attnpass.compat import cuda
+from attnpass.compat import flex as compat_flex
 from attnpass.errors import Declined
 from attnpass.graph.nodes import example, shape_of
 from attnpass.lowering import empty_rows, flex, planned
@@ -44,6 +44,9 @@ def check(site: Site, requested: bool) -> None:
         raise Declined("FlexAttention does not take empty tensors.")
     for term in site.mask.terms:
         check_inline(term, site)
+    compat_flex.require(
+        compat_flex.OPERATOR, compat_flex.INDEXING, compat_flex.BLOCK_MASK, compat_flex.OPTIONS, compat_flex.TRACING
+    )
     require_request("flex", requested)
 
 
@@ -167,12 +170,14 @@ def _attend(
         visible = mask_mod.element(keep)
     wants_statistics |= site.sinks is not None
     lengths = site.axes.query.size, site.axes.key.size
-    blocks = cuda.block_mask_tuple(lengths, [*lists, *[None] * (8 - len(lists))], BLOCK, mask_mod.returning(visible))
-    options = cuda.flex_options(example(operands), log_sum_exp=wants_statistics or site.differentiable)
+    blocks = compat_flex.block_mask_tuple(
+        lengths, [*lists, *[None] * (8 - len(lists))], BLOCK, mask_mod.returning(visible)
+    )
+    options = compat_flex.kernel_options(example(operands), log_sum_exp=wants_statistics or site.differentiable)
     captures = tuple(score_mod.captures), tuple(mask_mod.captures)
-    with cuda.in_operands_fake_mode():
+    with compat_flex.in_operands_fake_mode():
         results = call(
-            cuda.flex_attention, *operands, score_mod.returning(score), blocks, site.scale, options, *captures
+            compat_flex.operator(), *operands, score_mod.returning(score), blocks, site.scale, options, *captures
         )
     out = call(operator.getitem, results, 0)
     if site.result.device.type == "cpu" and not site.differentiable:

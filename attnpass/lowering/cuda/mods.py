@@ -11,11 +11,12 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from attnpass import compat
-from attnpass.compat import cuda
+from attnpass.compat.flex import indexing_as_in_mods
 from attnpass.errors import Declined
 from attnpass.graph.builder import Builder
 from attnpass.graph.index import GraphIndex
 from attnpass.graph.nodes import example
+from attnpass.graph.snapshot import SNAPSHOT
 from attnpass.masks import algebra, pointwise
 from attnpass.masks.bounds import fits
 from attnpass.masks.emit import Axes, Emitter
@@ -48,7 +49,7 @@ def check_inline(term: Term, site: Site) -> None:
 
 def fenced(node: Node, emitter: Emitter) -> Node:
     """A copy that is neither fused with what is around it nor recomputed for backward."""
-    return emitter.builder.shared(("snapshot", node), lambda: emitter.call(torch.ops.attnpass.snapshot.default, node))
+    return emitter.builder.shared(("snapshot", node), lambda: emitter.call(SNAPSHOT, node))
 
 
 def _learned(node: Node, emitter: Emitter) -> Node:
@@ -111,7 +112,7 @@ class Mod(Emitter):
         self._inputs.append(captured)
         self.captures.append(node)
         positions = tuple(map(self.element, indices))
-        with cuda.TransformGetItemToIndex():
+        with indexing_as_in_mods():
             return self.builder.cast(self.call(operator.getitem, captured, positions), dtype)
 
     def tensor(self, term: Term, axes: Axes) -> Node:

@@ -90,9 +90,11 @@ def _shares_heads(site: Site, top_left_causal: bool) -> bool:
 def emit(site: Site, emitter: Emitter) -> Attended | None:
     reading, call = _reading(site), emitter.call
     flag = None if reading is None else _flag(site, reading)
-    if flag == "causal_from_end" and cuda.has_kernel(cuda.FLASH, site.result.device):
+    if flag == "causal_from_end" and cuda.has_kernel(cuda.flash_op(), site.result.device):
         operands = [calls.aligned(x, emitter) for x in calls.operands(site, emitter, shares_heads=True)]
-        return Attended(call(operator.getitem, call(cuda.FLASH, *operands, site.dropout, True, scale=site.scale), 0))
+        return Attended(
+            call(operator.getitem, call(cuda.flash_op(), *operands, site.dropout, True, scale=site.scale), 0)
+        )
     is_bare = flag == "causal_flag" or site.mask.is_empty or plain_mask(site).is_empty
     is_causal = flag == "causal_flag" or site.causal
     shares_heads = is_bare and _shares_heads(site, is_causal)

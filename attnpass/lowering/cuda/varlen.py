@@ -46,8 +46,7 @@ def check(site: Site, requested: bool) -> None:
         raise Declined("The mask is more than a band, padding and documents.")
     if any(axis.size == 0 for axis in site.axes):
         raise Declined("The varlen kernel does not take empty tensors.")
-    if not cuda.has_varlen():
-        raise Declined(f"The varlen operator of torch {torch.__version__} has arguments that attnpass does not know.")
+    cuda.varlen_op(backward=site.differentiable)
     require_request("varlen", requested)
 
 
@@ -83,7 +82,7 @@ def rewrites(site: Site) -> list[str]:
 
 
 def emit(site: Site, emitter: Emitter) -> Attended:
-    if not cuda.has_kernel(cuda.FLASH_FOR_VARLEN, device := site.result.device):
+    if not cuda.varlen_runs_on(device := site.result.device):
         raise Declined(f"The tensors are on {device.type}, where only `explain` can preview the varlen kernel.")
     reading, call = _read(site), emitter.call
     keys_and_values = (site.key, site.value) if cuda.varlen_shares_heads() else sdpa.repeated_heads(site)

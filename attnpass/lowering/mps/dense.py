@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 
 from attnpass import compat
 from attnpass.compat import mps as compat_mps
+from attnpass.compat.flex import indexing_as_in_mods
 from attnpass.graph.builder import Builder
 from attnpass.graph.nodes import example
 from attnpass.lowering.mps.call import FlexCall, body_of
@@ -35,6 +36,7 @@ _mods: dict[str, _Mod] = {}
 def operands_for(mod: Node, captures: Sequence[Any]) -> tuple[str, list[Node], list[Any]]:
     """A mod as arguments of an operator: its name, its tensors and its integers."""
     body, values = body_of(mod), example(tuple(captures))
+    indexing_as_in_mods()  # declines now, and not in the call, if torch lacks it
     kinds = tuple(
         Tensor if isinstance(x, Tensor) else int if isinstance(x, int | torch.SymInt) else float(x) for x in values
     )
@@ -65,13 +67,13 @@ def evaluate(
     captures = [next(given[kind]) if kind in given else kind for kind in mod.captures]
 
     def on_one_score(*args: Tensor) -> Tensor:
-        return compat.tree_leaves(mod.body(*args, *captures))[0].reshape(())
+        return compat.tree_leaves(mod.body.forward(*args, *captures))[0].reshape(())
 
     function: Callable[..., Tensor] = on_one_score
     for axis in reversed(range(4)):
         function = torch.vmap(function, in_dims=(*[0] * len(scores), *(0 if n == axis else None for n in range(4))))
     device = indices[0].device.type
-    with compat_mps.vmap_inside_op(), compat_mps.indexing_as_in_mods(), torch.autocast(device, enabled=False):
+    with compat_mps.vmap_inside_op(), indexing_as_in_mods(), torch.autocast(device, enabled=False):
         return function(*scores, *indices)
 
 

@@ -41,8 +41,8 @@ def check(site: Site, requested: bool) -> None:
     flex.check(site, requested)
     if not compat_mps.has_flex_lowering():
         raise Declined("FlexAttention on MPS needs torch 2.13.")
-    if site.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        raise Declined(f"The shader does not take {site.dtype}.")
+    if site.result.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise Declined(f"The shader does not take {site.result.dtype}.")
     if site.differentiable:
         raise Declined("The shader has no backward pass.")
     if site.wants_statistics and not compat_mps.shader_writes_statistics():
@@ -108,7 +108,7 @@ def rewrites(site: Site) -> list[str]:
 def emit(site: Site, emitter: Emitter) -> None:
     if MASK_OUTSIDE in _dry_run(site).rewrites:
         _move_mask_outside(site, emitter.builder)
-    if site.dtype != torch.float32:
+    if site.result.dtype != torch.float32:
         _widen_score(body_of(FlexCall.of(site.anchor).score_mod))
 
 

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from attnpass import compat
 from attnpass.compat import mps as compat_mps
 from attnpass.errors import AttnpassWarning
-from attnpass.graph.nodes import submodule
+from attnpass.graph.nodes import is_flex, submodule
 from attnpass.lowering.mps.call import FlexCall
 from attnpass.lowering.mps.captures import LIMBS, Form, Numbers
 from attnpass.lowering.mps.legalise import Legal, legalise
@@ -26,7 +26,7 @@ def legalise_flex_calls(graph: Graph) -> None:
     if not compat_mps.has_flex_lowering():
         return
     editor = _Editor(graph)
-    for node in graph.find_nodes(op="call_function", target=compat_mps.FLEX_ATTENTION):
+    for node in list(filter(is_flex, graph.nodes)):
         try:
             editor.edit(node)
         except Exception as reason:  # as in the pipeline: what stock torch compiles must still compile

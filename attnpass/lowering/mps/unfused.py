@@ -73,7 +73,7 @@ def emit(site: Site, emitter: Emitter) -> Attended:
     call = FlexCall.of(site.anchor)
     results = emitter.call(
         torch.ops.attnpass.attend_unfused.default,
-        *(emitter.builder.cast(x, site.dtype) for x in (call.query, call.key, call.value)),
+        *(emitter.builder.cast(x, site.result.dtype) for x in (call.query, call.key, call.value)),
         as_number(call.scale),  # the site's own includes what the score_mod multiplies by
         list(call.block_lists),
         list(call.block_size),

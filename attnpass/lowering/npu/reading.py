@@ -77,6 +77,8 @@ def _read_bias(site: Site, mask: Mask) -> Reading:
     if mask.bias is not None:
         # float16 has no finite value low enough to stand for a -inf in the bias.
         exact = exact and float_dtype(mask.bias) == site.dtype != torch.float16
+    # Q takes the scale first, which only a power of two does without rounding.
+    exact = exact and math.frexp(site.scale)[0] == 0.5 and site.scale <= 1
     dtype = site.dtype if exact else torch.float32
     # `pse` alone would do, but a window saves work, and only a boolean mask stops a NaN in a hidden key.
     masks_too = mask.fill == -math.inf and (not mask.adds_score or static_window(site, mask.keep) is not None)

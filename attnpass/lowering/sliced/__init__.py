@@ -29,7 +29,7 @@ def emit(site: Site, emitter: Emitter) -> Attended:
         inputs.bias,
         planned.sinks(site, emitter),
         planned.shared_plan(site, emitter, inputs, ops.reusable_plan),
-        [planned.kept_for_backward(operand, site, emitter) for operand in inputs.operands],
+        list(inputs.operands),
         list(inputs.code),
         site.scale,
         site.softcap,

@@ -128,7 +128,7 @@ class Problem:
             bias = None
         if bias is not None and self.flags & Flag.BIAS_BY_DISTANCE:
             bias = bias_on(bias, True, self.key.size(2), Rectangle(slice(None), where.rows, where.keys))
-        if not self._is_fusable(span):
+        if not self._is_fusable(span) or self._would_round(bias, keep):
             return self._unfused(query, key, value, keep, bias, sinks)
         mask = keep
         if bias is not None or (keep is not None and self.fill != -math.inf):
@@ -136,6 +136,12 @@ class Problem:
             mask = mask if query.device.type == "cpu" else mask.to(query.dtype)
         grouped = key.size(1) != query.size(1)
         return (F.scaled_dot_product_attention(query, key, value, mask, scale=self.scale, enable_gqa=grouped),)
+
+    def _would_round(self, bias: Tensor | None, keep: Tensor | None) -> bool:
+        """Off the CPU, SDPA takes its mask only in the dtype of Q."""
+        dtype = self.query.dtype
+        loses_fill = keep is not None and -math.inf < self.fill < torch.finfo(dtype).min
+        return not self.query.is_cpu and (loses_fill or (bias is not None and bias.itemsize > dtype.itemsize))
 
     def _masked(self, scores: Tensor, keep: Tensor | None, bias: Tensor | None) -> Tensor:
         bias = None if bias is None else bias.to(scores.dtype)

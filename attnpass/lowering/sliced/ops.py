@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnpass.lowering.backward import first_order
 from attnpass.lowering.planned import empty_heads
 from attnpass.lowering.sliced.attend import Problem, empty_rows
 from attnpass.lowering.sliced.plan import make_plan, plan_size
@@ -71,7 +72,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _differentiate(ctx: Any, grad_out: Tensor, _: Tensor, grad_lse: Tensor) -> tuple[Any, ...]:
     saved, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:5])
     operands = list(saved[6:])
-    grads = iter(attend_backward(grad_out, grad_lse, wanted, *saved[:6], operands, *ctx.rest))
+    grads = iter(
+        first_order(
+            attend_backward(grad_out, grad_lse, wanted, *saved[:6], operands, *ctx.rest), [grad_out, grad_lse, *saved]
+        )
+    )
     # torch takes a list for a list of tensors if nothing in it says otherwise, an empty program included.
     nothing = [[None] * len(operands), None if ctx.rest[0] else []]
     return (*(next(grads) if on else None for on in wanted), None, *nothing, *[None] * 5)

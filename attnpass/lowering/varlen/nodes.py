@@ -1,6 +1,7 @@
 """The nodes that give a plan operator its mask: as an outline if the predicate has one, or else whole."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Iterator
 
@@ -12,8 +13,7 @@ from torch.fx import Node
 from attnpass import compat
 from attnpass.graph.builder import Builder
 from attnpass.lowering.identity import identity
-from attnpass.lowering.planned import kept_for_backward
-from attnpass.masks import algebra
+from attnpass.masks import algebra, overflow
 from attnpass.masks.describe import band
 from attnpass.masks.emit import Emitter
 from attnpass.masks.terms import ZERO, Axis, BlockTable, Floor, Holds, IsZero, Load, Term, axes_in, leaves_in
@@ -45,8 +45,16 @@ def _outline_terms(keep: Boolean, axes: Axes) -> tuple[Term, ...] | None:
     query, key = axes.query, axes.key
     if axes.head in axes_in(keep):
         return None
-    behind, ahead, others = band(keep, query, key)
-    mixed = [test for test in others if {query, key} <= axes_in(test)]
+    firsts, lasts, others = [], [], []
+    for test in algebra.conjuncts(keep):
+        behind, ahead, _ = band(algebra.unwrapped(test), query, key)
+        subject = None if behind is ahead is None else getattr(overflow.exact(test, bare=False), "subject", None)
+        if subject is not None and key not in axes_in(limit := subject - (key if ahead is None else -key)):
+            firsts.append(-limit) if ahead is None else lasts.append(limit)
+        else:
+            others.append(test)
+    mixed = [overflow.separated(test, query, key) for test in others if {query, key} <= axes_in(test)]
+    others = [test for test in others if not {query, key} <= axes_in(test)]
     query_ids = key_ids = ZERO
     if mixed:
         parts = algebra.summands(mixed[0].subject) if len(mixed) == 1 and isinstance(mixed[0], IsZero) else None
@@ -55,9 +63,9 @@ def _outline_terms(keep: Boolean, axes: Axes) -> tuple[Term, ...] | None:
         key_ids = sympy.Add(*(part for part in parts if key in axes_in(part)))
         query_ids = algebra.expanded(key_ids - mixed[0].subject)
     live_keys = algebra.all_of(test for test in others if query not in axes_in(test))
-    live_queries = algebra.all_of(test for test in others if query in axes_in(test) and test not in mixed)
-    first = ZERO if behind is None else algebra.expanded(query.value - behind)
-    last = key.size - 1 if ahead is None else algebra.expanded(query.value + ahead)
+    live_queries = algebra.all_of(test for test in others if query in axes_in(test))
+    first = functools.reduce(algebra.maximum, firsts) if firsts else ZERO
+    last = functools.reduce(algebra.minimum, lasts) if lasts else key.size - 1
     return first, algebra.where(live_queries, last, sympy.S.NegativeOne), query_ids, key_ids, live_keys
 
 
@@ -91,7 +99,7 @@ def shared_plan(site: Site, keep: Boolean, emitter: Emitter, op: compat.OpOverlo
         return call(operator.getitem, results, 0), call(operator.getitem, results, 1)
 
     planned = builder.shared((op, fields, listed, *block_shape, table, sizes, device), plan)
-    return *planned, None if table is None else kept_for_backward(table, site, emitter)
+    return *planned, table
 
 
 @contextlib.contextmanager
