@@ -4,8 +4,9 @@ from attnpass.backend import explain
 from attnpass.config import set_defaults, use
 from attnpass.errors import AttnpassWarning, ConfigError, Declined, NoKernelError
 from attnpass.extension import Attention, EditableAttention, register_kernel, register_pass, unregister
-from attnpass.report.sites import Report, SiteReport
-from attnpass.reuse import reuse_plans
+from attnpass.plans.reuse import reuse_plans
+from attnpass.report.records import SiteReport
+from attnpass.report.summary import Report
 
 __all__ = [
     "Attention",

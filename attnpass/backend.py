@@ -8,12 +8,12 @@ from torch.fx import GraphModule
 
 from attnpass import compat, config
 from attnpass.graph.nodes import device_of
-from attnpass.handoff import next_compiler, notes
 from attnpass.lowering import target_named
-from attnpass.pipeline import Pipeline
+from attnpass.pipeline import Pipeline, stages
+from attnpass.pipeline.handoff import next_compiler, notes
 from attnpass.report.dumps import Dump
 from attnpass.report.probe import Probe
-from attnpass.report.sites import Report
+from attnpass.report.summary import Report
 
 
 class Backend:
@@ -38,16 +38,20 @@ class Backend:
     ) -> Callable[..., Any]:
         settings, in_force = config.resolve(options or {}), config.in_force()
         target = target_named(settings.target or device_of(graph))
-        compiler = next_compiler(settings, mode, target, settings.compiler or ("eager" if self._previews else None))
+        name = settings.compiler or ("eager" if self._previews else target.default_compiler())
+        compiler = next_compiler(settings, mode, target, name)
         compat.recompile_unless(lambda: config.in_force() == in_force, "attnpass settings are unchanged")
         self._captures_device_graphs |= compat.captures_device_graphs(compiler)
 
         with compat.unseen_by_user():
             dump = None if settings.dump_dir is None else Dump(settings.dump_dir, graph)
             probe = Probe(draws=dump is not None) if dump or self._previews else None
-            report = Report(Pipeline(graph, settings, self._previews, probe).run(), graphs=1, notes=notes())
+            original = graph if dump is None else stages.copy_of(graph)
+            pipeline = Pipeline(graph, settings, name, self._previews, probe, notes=notes())
+            report = Report(pipeline.run(), graphs=1, notes=list(dict.fromkeys(pipeline.notes)))
             if dump is not None:
-                dump.rewritten(graph, report, settings, target, self._previews and target.name != device_of(graph))
+                between = stages.between(original, report.sites, settings, name, target)
+                dump.rewritten(graph, report, between, self._previews and target.name != device_of(graph))
 
         try:
             compiled = compiler(graph, inputs)

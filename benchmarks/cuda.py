@@ -10,6 +10,7 @@ import statistics
 import time
 
 import torch
+from attnpass.report.sites import Report
 from tabulate import tabulate
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
@@ -17,7 +18,6 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from tqdm import tqdm
 
 from attnpass.backend import Backend
-from attnpass.report.sites import Report
 from benchmarks.timing import compiled
 
 WINDOW, DOCUMENTS = 256, 8

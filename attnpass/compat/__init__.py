@@ -86,6 +86,14 @@ def size_hint(size: sympy.Expr, fake_mode: FakeTensorMode) -> int:
     return int(size.xreplace(shapes.backed_var_to_val) if size.free_symbols else size)
 
 
+def symbolic_size(size: sympy.Expr | int, fake_mode: FakeTensorMode) -> Any:
+    """The inverse of `size_expr`."""
+    if not sympy.sympify(size).free_symbols:
+        return int(size)
+    shapes: Any = fake_mode.shape_env
+    return shapes.create_symintnode(size, hint=size_hint(size, fake_mode))
+
+
 def size_now(size: sympy.Expr, fake_mode: FakeTensorMode) -> sympy.Expr:
     """The size without the symbols that guards have since tied to a number or to other symbols."""
     shapes: Any = fake_mode.shape_env
@@ -169,7 +177,7 @@ def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, An
 
 
 def sdpa_is_fused(arguments: Mapping[str, Any], dropout: float) -> bool:
-    """Whether eager SDPA surely gives its operands, uncopied, to a fused kernel. ATen's sdp_utils has the conditions."""
+    """Whether eager SDPA surely gives its operands, uncopied, to a fused kernel, by the rules in ATen's sdp_utils."""
     query, key, value, mask = (arguments[name] for name in ("query", "key", "value", "attn_mask"))
     if query.dim() != 4 or query.device.type not in ("cpu", "cuda"):
         return False

@@ -16,8 +16,8 @@ OPTIONS = "torch.nn.attention.flex_attention._apply_kernel_options"
 TRACING = "torch._guards.tracing"
 
 
-def require(*names: str) -> None:
-    for name in names:
+def require_all() -> None:
+    for name in (OPERATOR, INDEXING, BLOCK_MASK, OPTIONS, TRACING):
         private(name)
 
 

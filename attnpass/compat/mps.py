@@ -64,11 +64,9 @@ def trace_decomposed(mod: GraphModule, inputs: Sequence[Any]) -> GraphModule:
     """Trace a mod to the ATen ops that Inductor will hand the generator."""
     from torch._inductor.decomposition import select_decomp_table
 
+    run = getattr(mod, "forward", mod)  # past any global hook on modules
     with torch.no_grad(), indexing_as_in_mods():
-        return make_fx(
-            lambda *args: mod.forward(*args) if isinstance(mod, GraphModule) else mod(*args),
-            decomposition_table=select_decomp_table(),
-        )(*inputs)
+        return make_fx(lambda *args: run(*args), decomposition_table=select_decomp_table())(*inputs)
 
 
 @contextlib.contextmanager

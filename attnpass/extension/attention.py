@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor
 
 from attnpass import compat
 from attnpass.errors import Declined
 from attnpass.graph.source import Source
-from attnpass.masks import algebra
+from attnpass.masks import algebra, forms
 from attnpass.masks.describe import describe
 from attnpass.masks.formula import Formula
+from attnpass.masks.reading import Reading
 from attnpass.masks.scores import Mask
 from attnpass.masks.terms import TRUE, Const, Term
 from attnpass.site import Site
@@ -29,10 +29,6 @@ def running_user_code(site: Site) -> Iterator[None]:
     result: Any = site.result
     with result.fake_mode.shape_env.ignore_fresh_unbacked_symbols():
         yield
-
-
-def without_zero_bias(mask: Mask) -> Mask:
-    return replace(mask, bias=None) if isinstance(mask.bias, Const) and mask.bias.value == 0 else mask
 
 
 class Attention:
@@ -58,20 +54,20 @@ class Attention:
         sizes = {
             "batch": site.axes.batch,
             "heads": site.axes.head,
-            "kv_heads": site.key.axes[1],
+            "kv_heads": site.problem.key.axes[1],
             "queries": site.axes.query,
             "keys": site.axes.key,
-            "head_size": site.query.axes[3],
-            "value_size": site.value.axes[3],
+            "head_size": site.problem.query.axes[3],
+            "value_size": site.problem.value.axes[3],
         }
         vars(self).update(
-            {name: _size(axis.size, site) for name, axis in sizes.items()},
+            {name: compat.symbolic_size(axis.size, site.result.fake_mode) for name, axis in sizes.items()},
             _site=site,
-            source=Source.of(site.anchor),
+            source=Source.of(site.place.anchor),
             device=site.target,
-            dtype=site.dtype,
+            dtype=site.problem.dtype,
             needs_gradient=site.differentiable,
-            dropout=site.dropout,
+            dropout=site.problem.dropout,
         )
         self._site: Site
 
@@ -82,20 +78,22 @@ class Attention:
     def mask(self) -> str:
         """The mask in words, as in the report."""
         site = self._site
-        return "custom mod" if site.unexpressed else describe(site.whole_mask, site.axes.query, site.axes.key)
+        return (
+            "custom mod"
+            if site.problem.unexpressed
+            else describe(site.problem.whole_mask, site.axes.query, site.axes.key)
+        )
 
     @property
     def causal(self) -> bool:
         """Whether it is proven that no query sees a later key, with the last query standing at the last key."""
-        _, _, query, key = self._site.axes
-        past = algebra.at_least(query.value + key.size - query.size, key.value)
-        mask = self._site.whole_mask
-        return algebra.implies(mask.keep if mask.hides else TRUE, past)
+        mask = self._site.problem.whole_mask
+        return algebra.implies(mask.keep if mask.hides else TRUE, forms.causal(self._site.axes, from_end=True))
 
     @property
     def softcap(self) -> float:
         """0 if there is none."""
-        return self._site.softcap
+        return self._site.problem.softcap
 
 
 class EditableAttention(Attention):
@@ -108,9 +106,9 @@ class EditableAttention(Attention):
             raise TypeError(f"A pass edits its argument and returns nothing, but this one returned {result!r}")
         if attention._site is site:
             return None
-        if site.unexpressed:
-            raise ValueError(f"The attention at {attention.source} cannot be edited. {site.unexpressed}")
-        return attention._site.edited()
+        if site.problem.unexpressed:
+            raise ValueError(f"The attention at {attention.source} cannot be edited. {site.problem.unexpressed}")
+        return attention._site
 
     def keep_where(self, mod: Mod) -> None:
         """Also hide each key for which `mod(batch, head, query, key)` is false, by adding -inf to its score."""
@@ -130,7 +128,7 @@ class EditableAttention(Attention):
 
     def scale_by(self, factor: float) -> None:
         """Multiply Q.K by a further factor, ahead of the softcap and the mask."""
-        self._edit(scale=self._site.scale * _positive("scale_by", factor))
+        self._edit(scale=self._site.problem.scale * _positive("scale_by", factor))
 
     def cap_scores(self, softcap: float) -> None:
         """Set the softcap: each score becomes `softcap * tanh(score / softcap)`, ahead of the mask."""
@@ -138,17 +136,18 @@ class EditableAttention(Attention):
 
     def drop_mask(self) -> None:
         """Remove the mask and the bias."""
-        self._edit(mask=Mask(), causal=False, given_mask=False, score_dtype=None)
+        vars(self)["_site"] = replace(self._site, eager=replace(self._site.eager, score_dtype=None))
+        self._edit(mask=Mask(), causal=False)
 
     def _edit(self, **changes: Any) -> None:
-        vars(self)["_site"] = replace(self._site, **changes)
+        vars(self)["_site"] = self._site.changed(**changes)
 
     def _score_dtype(self) -> torch.dtype:
         return torch.promote_types(self.dtype, torch.float32)
 
     def _add(self, term: Term) -> None:
         # The causal flag would take on a finite fill that the term brings, so it becomes part of the mask first.
-        self._edit(mask=without_zero_bias(self._site.whole_mask.plus(term)), causal=False, given_mask=True)
+        self._edit(mask=Reading.of(self._site.problem.whole_mask.plus(term), self._site.axes).mask, causal=False)
 
     def _lifted(self, mod: Mod) -> Formula:
         site = self._site
@@ -162,7 +161,7 @@ class EditableAttention(Attention):
             for node in body.graph.nodes:
                 node.meta["example_value"] = node.meta.get("val")
             axes = [Formula.filled((), torch.int64, axis.value) for axis in site.axes]
-            formula = site.lifter.call_mod(body, [*axes, *sizes])
+            formula = site.place.lifter.call_mod(body, [*axes, *sizes])
             if formula.shape:
                 raise ValueError("It returns more than one value.")
         except Exception as error:  # a Declined would read as the pass's own choice, and lose the edit without a word
@@ -181,10 +180,3 @@ def _positive(method: str, number: float) -> float:
     if not 0 < float(number) < math.inf:
         raise ValueError(f"{method} needs a positive number, not {number!r}")
     return float(number)
-
-
-def _size(size: sympy.Expr, site: Site) -> Any:
-    if size.is_Integer:
-        return int(size)
-    result: Any = site.result
-    return result.fake_mode.shape_env.create_symintnode(size, hint=compat.size_hint(size, result.fake_mode))

@@ -26,7 +26,7 @@ class Watch:
 
     def guard(self, site: Site) -> None:
         """Tie the frame that is being compiled to the functions as they are now."""
-        graph = site.lifter.index.module
+        graph = site.place.lifter.index.module
         if graph in self._guarded:
             return
         self._guarded.add(graph)

@@ -12,7 +12,8 @@ from attnpass.extension import kernels
 from attnpass.extension.attention import Attention, EditableAttention
 from attnpass.extension.edits import Watch, innermost
 from attnpass.extension.plain import PLAIN
-from attnpass.passes import BUILT_IN, PASSES, Pass
+from attnpass.lowering.kernel import Kernel
+from attnpass.passes import BUILT_IN, PASSES, SitePass
 from attnpass.site import Site
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -37,7 +38,7 @@ def register_kernel(function: Any = None, /, *, name: str | None = None, check: 
     if check is not None:
         _require_one_argument(check, f"The check of the kernel {name!r}")
     functions = (function,) if check is None else (function, check)
-    kernel = kernels.UserKernel(name, function, check, _watch(name, functions)).as_kernel(_summary(function))
+    kernel = Kernel(name, _summary(function), kernels.UserKernel(name, function, check, _watch(name, functions)).select)
     _enter(name, functions)
     lowering.ADDED[name] = kernel
     return function
@@ -64,7 +65,7 @@ def register_pass(function: Any = None, /, *, name: str | None = None) -> Any:
         return EditableAttention.edited_by(function, site)
 
     _enter(name, functions)
-    PASSES[name] = Pass(name, _summary(function), rewrite, exact=False)
+    PASSES[name] = SitePass(name, _summary(function), exact=False, rewrite=rewrite)
     lowering.ADDED[PLAIN.name] = PLAIN
     return function
 

@@ -2,33 +2,31 @@
 
 import operator
 from dataclasses import replace
-from typing import Any
 
-import sympy
 import torch
 from sympy.logic.boolalg import Boolean
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from attnpass import compat
 from attnpass.errors import Declined
-from attnpass.find.operands import HeadLayout, require_plain, require_replaceable, scaled
-from attnpass.graph.builder import Builder
-from attnpass.graph.nodes import as_number, example, is_flex, shape_of, submodule
+from attnpass.find.operands import HeadLayout, scaled
+from attnpass.graph.checks import require_plain, require_replaceable
+from attnpass.graph.flex import FlexCall, body_of
+from attnpass.graph.nodes import as_number, example, is_flex
 from attnpass.masks import algebra
+from attnpass.masks.block_mask import LISTED_BLOCKS
 from attnpass.masks.formula import Formula
 from attnpass.masks.lift import Lifter
 from attnpass.masks.scores import Peeler, Scores
-from attnpass.masks.terms import TRUE, BlockTable, Leaf, Load
-from attnpass.site import Axes, Output, Site
-
-_NO_BLOCK_MASK = 1 << 30  # the block size of the stand-in that flex_attention makes when it is given none
+from attnpass.masks.terms import TRUE, Axes, BlockTable, Leaf, Load
+from attnpass.site import Eager, Original, Output, Place, Problem, Site
 
 
 def find(node: Node, lifter: Lifter) -> Site | None:
     if not is_flex(node):
         return None
-    arguments: Any = node.args
-    *inputs, score_mod, blocks, scale, options = arguments[:7]
+    call = FlexCall.of(node)
+    inputs, mods = call[:3], (call.score_mod, call.mask_mod)
     results = {user.args[1]: user for user in node.users if user.target is operator.getitem}
     if 0 not in results or len(results) != len(node.users):
         raise Declined("The call's output is not used in the usual way.")
@@ -36,86 +34,65 @@ def find(node: Node, lifter: Lifter) -> Site | None:
     require_replaceable(results[0], lifter.index)
     out = example(results[0])
     layout = HeadLayout(inputs, out, node, lifter)
-    statistics = [results[i] if i in results and results[i].users else None for i in (1, 2)]
+    log2_sum_exp, log2_max = (results[i] if i in results and results[i].users else None for i in (1, 2))
+    wanted = bool(log2_sum_exp or log2_max)
     site = Site(
-        lifter,
-        node,
-        "flex",
-        layout.axes,
-        out.dtype,
-        *layout.operands,
-        Output(results[0]),
-        scale=as_number(scale),
-        kept=frozenset(x for x in (results[0], *inputs) if example(x).dtype == out.dtype),
-        log2_sum_exp=statistics[0],
-        log2_max=statistics[1],
-        producers=frozenset(inner for mod in (score_mod, blocks[-1]) for inner in _body(mod).graph.nodes),
-        consumed=frozenset([node, *results.values(), score_mod, blocks[-1]]),
+        Problem(layout.axes, out.dtype, *layout.operands, as_number(call.scale), wants_statistics=wanted),
+        Eager(builds_mask=False, kept=frozenset(x for x in (results[0], *inputs) if example(x).dtype == out.dtype)),
+        Place(
+            lifter,
+            node,
+            Output(results[0]),
+            frozenset([node, *results.values(), *mods]),
+            Original("flex"),
+            producers=frozenset(inner for mod in mods for inner in body_of(mod).graph.nodes),
+            log2_sum_exp=log2_sum_exp,
+            log2_max=log2_max,
+        ),
     )
     try:
-        if options.get("BACKEND") == "FLASH" and site.wants_statistics:
+        if call.options.get("BACKEND") == "FLASH" and wanted:
             raise Declined("The FLASH backend returns its statistics in other units.")
-        return _with_mods(site)
+        return replace(site, problem=_with_mods(site, call))
     except Declined as reason:
-        return replace(site, unexpressed=f"A mod could not be expressed: {reason}")
+        return site.with_problem(unexpressed=f"A mod could not be expressed: {reason}")
 
 
-def _body(mod: Node) -> GraphModule:
-    body = submodule(mod)
-    assert body is not None
-    return body
-
-
-def _with_mods(site: Site) -> Site:
-    node, lifter, axes = site.anchor, site.lifter, site.axes
-    arguments: Any = node.args
-    score_mod, blocks, _, _, score_captures, mask_captures = arguments[3:9]
+def _with_mods(site: Site, call: FlexCall) -> Problem:
+    node, lifter, axes = site.place.anchor, site.place.lifter, site.axes
     indices = [Formula.filled((), torch.int64, axis.value) for axis in axes]
 
-    def call(mod: Node, leading: list[Formula], captures: tuple[Node, ...]) -> Formula:
-        lifted = [lifter.read(x, node) if isinstance(example(x), torch.Tensor) else x for x in captures]
-        result = lifter.call_mod(_body(mod), [*leading, *indices, *lifted])
+    def lifted(mod: Node, leading: list[Formula], captures: tuple[Node, ...]) -> Formula:
+        given = [lifter.read(x, node) if isinstance(example(x), torch.Tensor) else x for x in captures]
+        result = lifter.call_mod(body_of(mod), [*leading, *indices, *given])
         if result.shape:
             raise Declined("The mod does not return one value.")
         return result
 
-    dtype = torch.promote_types(site.dtype, torch.float32)
+    dtype = torch.promote_types(site.problem.dtype, torch.float32)
     product = Leaf("<score>", dtype, ())
-    modified = call(score_mod, [Formula.of_leaf(product)], score_captures)
+    modified = lifted(call.score_mod, [Formula.of_leaf(product)], call.score_captures)
     modified = modified.to(torch.promote_types(modified.dtype, dtype))
     scores = Peeler(Load(product), Scores(dtype), lifter.number).peel(modified.at(()))
-    keep = algebra.all_of([call(blocks[-1], [], mask_captures).to(torch.bool).at(()), _listed(blocks, axes, site)])
+    kept = lifted(call.mask_mod, [], call.mask_captures).to(torch.bool).at(())
     scores.check(axes.key, site.differentiable)
-    mask = scores.mask.hidden_by(keep, -torch.inf, modified.dtype)
-    return replace(scaled(site, scores), mask=mask, given_mask=not mask.is_empty)
+    mask = scores.mask.hidden_by(algebra.all_of([kept, _listed(call, axes, site.place)]), -torch.inf, modified.dtype)
+    return replace(scaled(site.problem, scores, site.place.output.node), mask=mask)
 
 
-def _listed(blocks: tuple[Any, ...], axes: Axes, site: Site) -> Boolean:
+def _listed(call: FlexCall, axes: Axes, place: Place) -> Boolean:
     """Whether the BlockMask lists the block of (query, key), as partial or as full."""
-    rows_per_block, keys_per_block = (compat.size_expr(example(size)) for size in blocks[-3:-1])
-    if rows_per_block == keys_per_block == _NO_BLOCK_MASK:
+    if not call.has_block_mask:
         return TRUE
-    lists = [site.lifter.leaf(tensor, site.anchor) for tensor in blocks[2:6] if tensor is not None]
+    rows_per_block, keys_per_block = (compat.size_expr(example(size)) for size in call.block_size)
+    lists = [place.lifter.leaf(tensor, place.anchor) for tensor in call.block_lists]
     # A spare column takes the entries that are not in use.
     columns = algebra.floor_div(axes.key.size, keys_per_block) + 2
     name = "blocks_" + "_".join(map(str, lists))
-    table = site.lifter.derived(
+    table = place.lifter.derived(
         BlockTable(name, torch.bool, (*lists[0].shape, columns)),
         lists,
-        lambda builder, *nodes: _table(builder, nodes, columns),
+        lambda builder, *nodes: builder.call(LISTED_BLOCKS, list(nodes), columns),
     )
     row, column = algebra.floor_div(axes.query.value, rows_per_block), algebra.floor_div(axes.key.value, keys_per_block)
     return table.at((axes.batch.value, axes.head.value, row, column))
-
-
-def _table(builder: Builder, lists: tuple[Node, ...], columns: sympy.Expr) -> Node:
-    call = builder.call
-    table = call(torch.zeros, (*shape_of(example(lists[0])), columns), dtype=torch.bool, device=builder.device)
-    for counts, indices in zip(lists[::2], lists[1::2], strict=True):
-        slots = call(torch.arange, shape_of(example(indices))[-1], device=builder.device)
-        in_use = call(torch.lt, slots, call("unsqueeze", counts, -1))
-        column = call(
-            torch.where, in_use, call("clamp_max", builder.cast(indices, torch.int64), columns - 1), columns - 1
-        )
-        table = call("scatter", table, -1, column, True)
-    return table

@@ -8,12 +8,13 @@ from torch.fx import Node
 
 from attnpass import compat
 from attnpass.errors import Declined
-from attnpass.find.operands import HeadLayout, require_plain, require_replaceable
+from attnpass.find.operands import HeadLayout
+from attnpass.graph.checks import require_plain, require_replaceable
 from attnpass.graph.nodes import argument, as_number, example, shape_of, torch_name
 from attnpass.masks import algebra
 from attnpass.masks.lift import Lifter
 from attnpass.masks.terms import ZERO, Axis
-from attnpass.site import Operand, Output, Site
+from attnpass.site import Eager, Operand, Original, Output, Place, Problem, Site
 
 _OUTPUT = 1  # after the softmax statistics
 _TOKENS = 2  # the dimension, in BNSD
@@ -41,20 +42,12 @@ def find(node: Node, lifter: Lifter) -> Site | None:
     padded_keys = 0 if padding == _NO_PADDING else compat.size_expr(example(call["pre_tokens"]))
     tokens = Axis("k", sympy.expand(layout.axes.key.size - padded_keys))
     query, key, value = layout.operands
-    return Site(
-        lifter,
-        node,
-        "laser",
-        layout.axes._replace(key=tokens),
-        out.dtype,
-        query,
-        _shortened(key, tokens),
-        _shortened(value, tokens),
-        Output(used[0]),
-        scale=as_number(call["scale_value"]),
-        padded_queries=_padded_tokens(call["query"]),
-        consumed=frozenset([node, *node.users]),
+    keys_and_values = _shortened(key, tokens), _shortened(value, tokens)
+    problem = Problem(
+        layout.axes._replace(key=tokens), out.dtype, query, *keys_and_values, as_number(call["scale_value"])
     )
+    original = Original("laser", padded_queries=_padded_tokens(call["query"]))
+    return Site(problem, Eager(), Place(lifter, node, Output(used[0]), frozenset([node, *node.users]), original))
 
 
 def _shortened(operand: Operand, tokens: Axis) -> Operand:

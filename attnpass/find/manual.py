@@ -14,9 +14,10 @@ import torch
 from torch.fx import Node
 
 from attnpass.errors import Declined
-from attnpass.find.operands import require_plain, require_replaceable, site_dtype
+from attnpass.find.operands import site_dtype
 from attnpass.find.products import Product, as_product
 from attnpass.find.roles import Roles
+from attnpass.graph.checks import require_plain, require_replaceable
 from attnpass.graph.nodes import (
     argument,
     as_number,
@@ -31,9 +32,10 @@ from attnpass.masks.formula import Formula, Index, with_item
 from attnpass.masks.lift import Lifter, Origin
 from attnpass.masks.scores import Peeler, Scores
 from attnpass.masks.terms import Axis, Load, Op, Term, axes_in, leaves_in
-from attnpass.site import Site
+from attnpass.site import Eager, Place, Problem, Site
 
 aten = torch.ops.aten
+_HALF = (torch.float16, torch.bfloat16)
 _SOFTMAXES = ("softmax", "_softmax", "_safe_softmax", "special_softmax")
 
 
@@ -116,27 +118,21 @@ class _Match:
         layout = roles.assign([*index, *factors.load.indices], scores.mask.terms, key, value)
         if layout is None:
             return None
-        return Site(
-            lifter,
-            second.node,
-            "manual",
+        problem = Problem(
             layout.axes,
             dtype,
             layout.operand(query, layout.axes.head, layout.axes.query, factors.feature),
             layout.operand(key, layout.kv_head, layout.axes.key, factors.feature),
             layout.operand(value, layout.kv_head, layout.axes.key, roles.feature),
-            layout.output,
             scale=scores.scale,
             mask=scores.mask.substituted(layout.renaming(layout.axes.head)),
-            given_mask=not scores.mask.is_empty,
             softcap=scores.softcap,
             sinks=None if sinks is None else layout.renamed(sinks, layout.axes.head),
             dropout=self.dropout,
-            empty_rows="nan",
-            score_dtype=scores.rounded_in if scores.rounded_in and scores.rounded_in.itemsize == 2 else None,
-            producers=lifter.producers(self.input),
-            consumed=consumed,
         )
+        eager = Eager("nan", score_dtype=scores.rounded_in if scores.rounded_in in _HALF else None)
+        place = Place(lifter, second.node, layout.output, consumed, producers=lifter.producers(self.input))
+        return Site(problem, eager, place)
 
     def _node_of(self, term: Term) -> Node | None:
         """The node that a Load reads, if it does so before any write."""

@@ -10,31 +10,13 @@ from torch.fx import Node
 
 from attnpass import compat
 from attnpass.errors import Declined
-from attnpass.graph.index import GraphIndex
-from attnpass.graph.nodes import example, is_plain, shape_of
+from attnpass.graph.nodes import example, shape_of
 from attnpass.masks import algebra, pointwise
 from attnpass.masks.formula import Formula
 from attnpass.masks.lift import Lifter
 from attnpass.masks.scores import Scores
-from attnpass.masks.terms import Axis
-from attnpass.site import Axes, Operand, Site
-
-
-def require_plain(nodes: Sequence[Node]) -> None:
-    for value in map(example, nodes):
-        if not is_plain(value):
-            raise Declined("An operand is a tensor subclass, a nested tensor, or inside a torch.func transform.")
-        if compat.depends_on_data(value):
-            raise Declined("An operand's size depends on data.")
-        if 0 in map(compat.size_expr, value.shape):
-            raise Declined("An operand is empty.")
-
-
-def require_replaceable(output: Node, index: GraphIndex) -> None:
-    if index.reshapers(output):
-        raise Declined("The output is reshaped in place, so its shape at the call is not on record.")
-    if index.modes[output].forward_ad:
-        raise Declined("No kernel has a forward-mode derivative.")
+from attnpass.masks.terms import Axes, Axis
+from attnpass.site import Operand, Problem
 
 
 def site_dtype(scores: Scores, operands: torch.dtype, call: Node) -> torch.dtype:
@@ -44,13 +26,13 @@ def site_dtype(scores: Scores, operands: torch.dtype, call: Node) -> torch.dtype
     return dtype
 
 
-def scaled(site: Site, scores: Scores) -> Site:
-    """For a call that takes Q, K and V as they are: the site with the scale and the softcap of `scores`."""
-    dtype = site_dtype(scores, site.dtype, site.output.node)
-    key, value = (replace(x, term=pointwise.as_float(x.term, dtype)) for x in (site.key, site.value))
-    query = replace(site.query, term=scores.scaled_query(site.query.term, dtype))
-    scale = site.scale * scores.scale
-    return replace(site, dtype=dtype, query=query, key=key, value=value, scale=scale, softcap=scores.softcap)
+def scaled(problem: Problem, scores: Scores, output: Node) -> Problem:
+    """For a call that takes Q, K and V as they are: its problem with the scale and the softcap of `scores`."""
+    dtype = site_dtype(scores, problem.dtype, output)
+    key, value = (replace(x, term=pointwise.as_float(x.term, dtype)) for x in (problem.key, problem.value))
+    query = replace(problem.query, term=scores.scaled_query(problem.query.term, dtype))
+    scale = problem.scale * scores.scale
+    return replace(problem, dtype=dtype, query=query, key=key, value=value, scale=scale, softcap=scores.softcap)
 
 
 class HeadLayout:

@@ -12,8 +12,8 @@ from attnpass.graph.nodes import example, shape_of
 from attnpass.masks import algebra
 from attnpass.masks.emit import axis_split
 from attnpass.masks.formula import Formula
-from attnpass.masks.terms import Axis, Term, axes_in
-from attnpass.site import Axes, Operand, Output
+from attnpass.masks.terms import Axes, Axis, Term, axes_in
+from attnpass.site import Operand, Output
 
 
 def _total(axes: Sequence[Axis]) -> sympy.Expr:

@@ -1,18 +1,20 @@
 """Calls of scaled_dot_product_attention."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch.fx import Node
 
 from attnpass import compat
 from attnpass.errors import Declined
-from attnpass.find.operands import HeadLayout, require_plain, require_replaceable, scaled
+from attnpass.find.operands import HeadLayout, scaled
+from attnpass.graph.checks import require_plain, require_replaceable
 from attnpass.graph.nodes import as_number, example, shape_of, torch_name
 from attnpass.masks import pointwise, rules
 from attnpass.masks.lift import Lifter
 from attnpass.masks.scores import Mask, Scores, added_mask
-from attnpass.site import Output, Site
+from attnpass.site import Eager, Original, Output, Place, Problem, Site
 
 
 def find(node: Node, lifter: Lifter) -> Site | None:
@@ -33,34 +35,19 @@ def find(node: Node, lifter: Lifter) -> Site | None:
     # First, because it may specialise a symbolic head size, which the shapes below should show.
     scale = _scale(call["scale"], example(inputs[0]).size(-1))
     layout = HeadLayout(inputs, out, node, lifter)
+    mask = call["attn_mask"]
+    problem = Problem(layout.axes, out.dtype, *layout.operands, 1.0 if scale is None else scale, dropout=dropout)
+    problem = replace(problem, mask=_mask(mask, node, lifter, layout), causal=call["is_causal"])
+    if scale is None:
+        dtype = torch.promote_types(out.dtype, torch.float32)
+        head_size = rules.stored(problem.query.axes[3].size, dtype).at(())
+        factor = pointwise.apply(torch.ops.aten.rsqrt.default, [head_size], [dtype], dtype)
+        problem = scaled(problem, Scores(dtype, factor=factor), node)
     is_fused = lifter.index.modes[node].allows_flash and compat.sdpa_is_fused(example(call), dropout)
-    site = Site(
-        lifter,
-        node,
-        "sdpa",
-        layout.axes,
-        out.dtype,
-        *layout.operands,
-        Output(node),
-        scale=1.0 if scale is None else scale,
-        mask=_mask(call["attn_mask"], node, lifter, layout),
-        given_mask=call["attn_mask"] is not None,
-        causal=call["is_causal"],
-        dropout=dropout,
-        merged_statistics=is_fused and out.device.type == "cpu",
-        kept=frozenset(
-            x for x in (node, *inputs, call["attn_mask"]) if is_fused and x and example(x).dtype == out.dtype
-        ),
-        producers=lifter.producers(call["attn_mask"]) if call["attn_mask"] else frozenset(),
-        consumed=frozenset([node]),
-    )
-    if scale is not None:
-        return site
-    dtype = torch.promote_types(out.dtype, torch.float32)
-    head_size = rules.stored(site.query.axes[3].size, dtype).at(())
-    return scaled(
-        site, Scores(dtype, factor=pointwise.apply(torch.ops.aten.rsqrt.default, [head_size], [dtype], dtype))
-    )
+    kept = frozenset(x for x in (node, *inputs, mask) if is_fused and x and example(x).dtype == out.dtype)
+    eager = Eager(rows_as_sdpa=True, merged_statistics=is_fused and out.device.type == "cpu", kept=kept)
+    original, producers = Original("sdpa", mask is not None), lifter.producers(mask) if mask else frozenset()
+    return Site(problem, eager, Place(lifter, node, Output(node), frozenset([node]), original, producers=producers))
 
 
 def _scale(given: Node | float | None, head_size: int) -> float | None:

@@ -15,7 +15,7 @@ from attnpass import compat
 from attnpass.errors import Declined
 from attnpass.graph.index import GraphIndex
 from attnpass.graph.nodes import example, is_plain, shape_of
-from attnpass.graph.snapshot import SNAPSHOT
+from attnpass.graph.operators import SNAPSHOT
 
 T = TypeVar("T")
 _REPLACES = "attnpass_replaces"
@@ -73,10 +73,10 @@ class Builder:
         return node
 
     @contextlib.contextmanager
-    def without_autocast(self) -> Iterator[None]:
+    def without_autocast(self, unless: bool = False) -> Iterator[None]:
         """The nodes added inside run in the dtypes that they are given."""
         device = self.device.type
-        if self.index.modes[self.anchor].autocast_dtype(device) is None:
+        if unless or self.index.modes[self.anchor].autocast_dtype(device) is None:
             yield
             return
         enter, leave = compat.autocast_switches()

@@ -109,6 +109,19 @@ def value_readers(node: Node) -> list[Node]:
     return [user for user in node.users if reads_values(user, node)]
 
 
+def is_read(result: Node) -> bool:
+    """Dynamo keeps dead code, such as a cast of a result that is then discarded."""
+    seen: set[Node] = set()
+    waiting = list(result.users)
+    while waiting:
+        node = waiting.pop()
+        if not is_torch_call(node) or written_by(node) or "assert" in str(node.target):
+            return True
+        waiting += [user for user in node.users if user not in seen]
+        seen.update(node.users)
+    return False
+
+
 def may_pass_through(node: Node) -> Node | None:
     """The operand of a copy or a trivial op, which a compiler may put in the node's place."""
     name, value = torch_name(node), example(node)

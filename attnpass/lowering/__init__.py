@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from attnpass.lowering import cpu, cuda, mps, npu
-from attnpass.lowering.flex import FLEX
+from attnpass.lowering.as_written import FLEX
 from attnpass.lowering.kernel import Kernel, Target
 from attnpass.lowering.sdpa import SDPA
 from attnpass.lowering.sliced import SLICED_SDPA

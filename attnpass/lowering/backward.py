@@ -1,4 +1,4 @@
-"""Keeps a kernel's backward pass right where eager's would be: after a buffer is reused, and when it is differentiated."""
+"""Keeps a kernel's backward pass right when the caller reuses a buffer, and when it is differentiated again."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -8,8 +8,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from attnpass import compat
+from attnpass.graph import operators
 from attnpass.graph.builder import Builder
 from attnpass.graph.nodes import example, storage_of
+
+_NO_SECOND_DERIVATIVE = "This attention has no second derivative under attnpass. Run it without attnpass."
 
 
 def copy_exposed_inputs(builder: Builder, kept_by_eager: Collection[Node]) -> None:
@@ -52,12 +55,29 @@ class _NoSecondDerivative(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        raise RuntimeError("attnpass's kernels have no second derivative. Run this attention without attnpass.")
+        raise RuntimeError(_NO_SECOND_DERIVATIVE)
 
 
 def first_order(gradients: Sequence[Any], sources: Sequence[Any]) -> tuple[Any, ...]:
-    """The gradients, which depend on `sources`. Differentiating them again raises, where it would give a wrong value."""
+    """The gradients, which depend on `sources`. Differentiating them again raises, and gives no wrong value."""
     if not torch.is_grad_enabled():
         return tuple(gradients)
     sources = [x for x in sources if isinstance(x, Tensor) and x.requires_grad]
     return tuple(_NoSecondDerivative.apply(x.detach(), *sources) if isinstance(x, Tensor) else x for x in gradients)
+
+
+class _FirstOrderOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            raise RuntimeError(_NO_SECOND_DERIVATIVE)
+        return gradient
+
+
+# The same tensor, for code whose second derivative would be wrong. Backward raises under `create_graph=True`.
+first_order_only = _FirstOrderOnly.apply
+FIRST_ORDER_ONLY = operators.composite("first_order_only(Tensor(a) tensor) -> Tensor(a)", lambda x: first_order_only(x))

@@ -1,12 +1,13 @@
-"""What a kernel and a target are."""
+"""What a kernel, its choice for a site, and a target are."""
 
-import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
+from attnpass.errors import Declined
 from attnpass.masks.emit import Emitter
+from attnpass.plans.skipping import Skipping
 from attnpass.site import Site
 
 
@@ -19,44 +20,27 @@ class Attended:
     row_max: Node | None = None
 
 
-class Skipping(enum.Enum):
-    """Which of a mask's hidden tiles a kernel leaves out."""
+@dataclass(frozen=True)
+class Choice:
+    """How a kernel takes one site. The report, a preview and the edit all come from it."""
 
-    NONE = enum.auto()
-    TILES = enum.auto()  # every hidden tile
-    SLICES = enum.auto()  # those before the first and after the last key that a block of queries sees in any head
-    UNLISTED = enum.auto()  # the blocks that a BlockMask does not list
-    SOME = enum.auto()  # hidden tiles, as far as a kernel that we cannot see into manages
-    UNKNOWN = enum.auto()
-
-
-def skips_as_written(site: Site) -> Skipping:
-    """What torch's own kernel for the call leaves out."""
-    if site.spelling == "flex":
-        return Skipping.UNLISTED
-    return Skipping.SOME if site.causal and site.mask.is_empty else Skipping.NONE
+    emit: Callable[[Emitter], Attended | None]  # adds the nodes, and never declines; None if the call stays
+    skips: Skipping
+    rewrites: tuple[str, ...] = ()  # the kernel's own, for the report
+    reads_mask_values: bool = False  # a plan looks at the mask's values on each call
+    keeps_call: bool = False  # the model's own call runs, so no pass over the site has any effect
+    only_sdpa: bool = False  # it is one SDPA call that gains nothing from a simpler form of the problem
 
 
-def skips_nothing(site: Site) -> Skipping:
-    return Skipping.NONE
-
-
-def _skips_unknown(site: Site) -> Skipping:
-    return Skipping.NONE if site.whole_mask.is_empty else Skipping.UNKNOWN
+# Raises Declined, and edits nothing. The flag says that the user named this kernel, which overrides reasons of speed.
+Select = Callable[[Site, bool], Choice]
 
 
 @dataclass(frozen=True)
 class Kernel:
     name: str
     help: str
-    # Raises Declined, and edits nothing. The flag says that the user asked for this kernel by name,
-    # which overrides reasons of speed.
-    check: Callable[[Site, bool], None]
-    # Decides nothing. None leaves the site's own call in place.
-    emit: Callable[[Site, Emitter], Attended | None]
-    reads_mask_values: bool = False  # a plan finds a full mask at run time
-    rewrites: Callable[[Site], Sequence[str]] = lambda site: ()  # what the kernel itself rewrites, for the report
-    skips: Callable[[Site], Skipping] = _skips_unknown  # for the report too
+    select: Select
 
 
 @dataclass(frozen=True)
@@ -65,3 +49,13 @@ class Target:
     kernels: tuple[Kernel, ...]  # best first
     default_compiler: Callable[[], str] = lambda: "inductor"
     after_decompositions: tuple[Callable[[Graph], None], ...] = ()  # run inside Inductor, on its post-grad graphs
+
+
+def require_expressed(site: Site) -> None:
+    if site.problem.unexpressed:
+        raise Declined(site.problem.unexpressed)
+
+
+def require_device(site: Site, is_there: bool, kernel: str) -> None:
+    if not is_there and not site.place.destination.is_preview:
+        raise Declined(f"The tensors are on {site.result.device.type}, where only `explain` can preview {kernel}.")

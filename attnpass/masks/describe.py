@@ -9,6 +9,7 @@ from sympy import And, Not, Or
 from sympy.logic.boolalg import Boolean
 
 from attnpass.masks import algebra
+from attnpass.masks.forms import band
 from attnpass.masks.notation import written
 from attnpass.masks.program import by_distance
 from attnpass.masks.scores import Mask
@@ -38,21 +39,6 @@ _LAST = ("key padding", "query padding", "listed blocks")  # a mask's structure 
 class Part(NamedTuple):
     words: str
     reads: frozenset[Leaf]  # empty if the sizes alone decide it
-
-
-def band(keep: Boolean, query: Axis, key: Axis) -> tuple[sympy.Expr | None, sympy.Expr | None, list[Boolean]]:
-    """(behind, ahead, the other conjuncts), where the first two mean `query - behind <= key <= query + ahead`."""
-    limits: dict[int, sympy.Expr] = {}
-    others = []
-    for test in algebra.conjuncts(keep):
-        for sign in (1, -1) if isinstance(test, NonNegative) else ():
-            limit = algebra.expanded(test.subject - sign * (key - query))
-            if sign not in limits and not axes_in(limit) & {query, key}:
-                limits[sign] = limit
-                break
-        else:
-            others.append(test)
-    return limits.get(1), limits.get(-1), others
 
 
 def describe(mask: Mask, query: Axis, key: Axis) -> str:

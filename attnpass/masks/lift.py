@@ -20,7 +20,7 @@ from attnpass.masks import algebra as alg
 from attnpass.masks import pointwise, rules
 from attnpass.masks.bounds import HIGHEST, LARGEST_SIZE, LOWEST, bounds, fits
 from attnpass.masks.formula import Formula, Index
-from attnpass.masks.terms import Axis, Leaf, Term, weight
+from attnpass.masks.terms import Axis, Const, Leaf, Op, Select, Term, float_dtype, leaves_in, weight
 
 # Past these budgets a tensor is a leaf, which bounds both compile time and Python's stack.
 MAX_TERM_SIZE, MAX_DEPTH = 400, 40
@@ -152,6 +152,10 @@ class Lifter:
             return origin.node
         # A node of its own, so that nothing made from the tensor before the write is taken for this value.
         return builder.shared(leaf, lambda: builder.call(torch.ops.aten.alias.default, origin.node))
+
+    def needs_gradient(self, term: Term | None) -> bool:
+        origins = (self.origins[leaf] for leaf in ([] if term is None else leaves_in(_without_detached(term))))
+        return any(isinstance(x, Origin) and getattr(example(x.node), "requires_grad", False) for x in origins)
 
     def producers(self, node: Node) -> frozenset[Node]:
         """The lifted nodes that `node` was made by."""
@@ -321,6 +325,15 @@ class Lifter:
         axes = (*inner[:dim], Axis(f"vmap{level}", shape[dim]), *inner[dim:])
         term = source.at(inner)
         return Formula(shape, source.dtype, lambda index: alg.substitute(term, dict(zip(axes, index, strict=True))))
+
+
+def _without_detached(term: Term) -> Term:
+    """Only the parts through which a gradient flows."""
+    if float_dtype(term) is None or (isinstance(term, Op) and term.signature.op is pointwise.DETACH):
+        return Const(0, None)
+    if isinstance(term, Op | Select):
+        return sympy.Tuple(*map(_without_detached, term.args[1:]))
+    return getattr(term, "leaf", term)
 
 
 def _weight(formula: Formula) -> int:

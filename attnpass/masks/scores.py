@@ -13,12 +13,9 @@ from attnpass.masks import algebra as alg
 from attnpass.masks import pointwise
 from attnpass.masks.pointwise import arithmetic
 from attnpass.masks.terms import TRUE, Axis, Const, Leaf, Load, Op, Select, Term, axes_in, float_dtype, symbols_in
+from attnpass.masks.thresholds import FAINT, SWALLOWING, UNBEATABLE
 
 aten = torch.ops.aten
-# An added constant below this is a mask's fill rather than a bias. Either reading is exact; this one is faster.
-FAINT = -1000.0
-# Beside a visible key, a fill below this has no weight for any finite float32 score.
-SWALLOWS_SCORES = -3e38
 
 
 @dataclass(frozen=True)
@@ -99,7 +96,7 @@ class Mask:
     @property
     def is_rounded(self) -> bool:
         """Whether something is added to the scores that may round away a part of them."""
-        return self.bias is not None or (self.keep is not TRUE and self.adds_score and self.fill > -1e30)
+        return self.bias is not None or (self.keep is not TRUE and self.adds_score and self.fill > SWALLOWING)
 
     @property
     def is_empty(self) -> bool:
@@ -119,7 +116,7 @@ def _splits_off(term: Term) -> bool:
     split, dtype = _as_mask(term), float_dtype(term)
     if split is None or dtype is None:
         return _is_sum(term) and any(map(_splits_off, term.operands))
-    return dtype.itemsize > 2 or split[2] < SWALLOWS_SCORES
+    return dtype.itemsize > 2 or split[2] < UNBEATABLE
 
 
 def _plain_name(op: Op) -> str:
@@ -180,7 +177,7 @@ class Scores:
             raise Declined("Masked scores are clamped or overwritten again, and that gradient is not reproduced.")
 
     def computed_in(self, operands: torch.dtype) -> torch.dtype:
-        """The dtype for Q, K and V in which no step is narrower than eager's. Kernels keep scores in 32 bits or more."""
+        """A dtype for Q, K and V in which no step is narrower than eager's. Kernels keep scores in 32 bits."""
         dtype = torch.float64 if self.dtype == torch.float64 else operands
         if dtype == torch.float64 and self.rounded_in not in (None, dtype):
             if operands != dtype:
@@ -247,7 +244,7 @@ class Peeler:
             return self._plus(scores, negated) if position == 0 else self._plus(scores.times(-1.0), others[0])
         if name == "neg":
             return scores.times(-1.0)
-        if name in ("maximum", "clamp_min") and isinstance(others[0], Const) and others[0].value < SWALLOWS_SCORES:
+        if name in ("maximum", "clamp_min") and isinstance(others[0], Const) and others[0].value < UNBEATABLE:
             return scores.floored(others[0].value)
         if name == "tanh" and scores.mask.is_empty and not scores.softcap:
             return replace(scores, softcap=1.0)

@@ -6,7 +6,7 @@ Integers are exact sympy arithmetic and booleans are sympy logic. Floats are onl
 
 import functools
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import sympy
 import torch
@@ -45,6 +45,19 @@ class Axis(_Tagged):
     @property
     def value(self) -> sympy.Expr:
         return ZERO if self.size == 1 else self
+
+
+class Axes(NamedTuple):
+    """The four axes of attention's scores."""
+
+    batch: Axis
+    head: Axis
+    query: Axis
+    key: Axis
+
+    @classmethod
+    def of(cls, *sizes: sympy.Expr) -> "Axes":
+        return cls(*(Axis(name, size) for name, size in zip("bhqk", sizes, strict=True)))
 
 
 class Leaf(_Tagged):

@@ -1,12 +1,14 @@
 """The rewrites. A file's name is its name in the `passes` option, and its docstring is its help.
 
-A pass returns the rewritten site, or None if it has nothing to do. It never edits the graph.
+A site pass has `rewrite`, which returns the rewritten site or None, and never edits the graph.
+A graph pass has `rewrite_graph`, which edits the graph. The sites are then found again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 
+from attnpass.graph.builder import Builder
 from attnpass.passes import (
     absorb_transposes,
     causal_flag,
@@ -16,6 +18,7 @@ from attnpass.passes import (
     skip_padded_queries,
     undo_repeat_kv,
 )
+from attnpass.passes.outcome import Outcome
 from attnpass.site import Site
 
 
@@ -23,16 +26,29 @@ from attnpass.site import Site
 class Pass:
     name: str
     help: str
+    exact: bool  # a pass that changes values runs only if it is listed
+
+
+@dataclass(frozen=True)
+class SitePass(Pass):
     rewrite: Callable[[Site], Site | None]
-    exact: bool = True  # a pass that changes values runs only if it is listed
-
-    @classmethod
-    def of(cls, module: ModuleType) -> "Pass":
-        name, summary = module.__name__.rpartition(".")[2], (module.__doc__ or "").partition("\n")[0]
-        return cls(name, summary, module.rewrite, getattr(module, "EXACT", True))
 
 
-# In the order in which they run.
+@dataclass(frozen=True)
+class GraphPass(Pass):
+    rewrite: Callable[[Sequence[Site], Builder], Outcome]
+
+
+def _pass_in(module: ModuleType) -> Pass:
+    facts = (
+        module.__name__.rpartition(".")[2],
+        (module.__doc__ or "").partition("\n")[0],
+        getattr(module, "EXACT", True),
+    )
+    return SitePass(*facts, module.rewrite) if hasattr(module, "rewrite") else GraphPass(*facts, module.rewrite_graph)
+
+
+# In the order in which they run: first the graph passes, then the site passes.
 _MODULES = (
     logical_not,
     skip_padded_queries,
@@ -42,5 +58,5 @@ _MODULES = (
     cross_attention_fusion,
     absorb_transposes,
 )
-PASSES = {p.name: p for p in map(Pass.of, _MODULES)}  # register_pass adds to it
+PASSES = {p.name: p for p in map(_pass_in, _MODULES)}  # register_pass adds to it
 BUILT_IN = tuple(PASSES)

@@ -17,19 +17,20 @@ _COPIES = ("contiguous", "reshape", "flatten")
 def rewrite(site: Site) -> Site | None:
     if site.target != "npu":
         return None
-    query, key, value = (_untransposed(x, site) for x in (site.query, site.key, site.value))
-    output, absorbed = _transposed_output(site) or (site.output, ())
-    if (query, key, value, output) == (site.query, site.key, site.value, site.output):
+    query, key, value = (_untransposed(x, site) for x in site.problem.operands)
+    output, absorbed = _transposed_output(site) or (site.place.output, ())
+    if (query, key, value, output) == (*site.problem.operands, site.place.output):
         return None
-    return replace(site, query=query, key=key, value=value, output=output, consumed=site.consumed.union(absorbed))
+    site = site.with_place(output=output, consumed=site.place.consumed.union(absorbed))
+    return site.simplified(query=query, key=key, value=value)
 
 
 def _untransposed(operand: Operand, site: Site) -> Operand:
-    lifter, sources = site.lifter.stopping_at(lambda node: torch_name(node) not in _TRANSPOSES), {}
+    lifter, sources = site.place.lifter.stopping_at(lambda node: torch_name(node) not in _TRANSPOSES), {}
     for load in operand.term.atoms(Load):
         origin = lifter.origins[load.leaf]
         if isinstance(origin, Origin) and torch_name(origin.node) in _TRANSPOSES and not (origin.after or origin.until):
-            source = lifter.read(origin.node, site.anchor).at(load.indices)
+            source = lifter.read(origin.node, site.place.anchor).at(load.indices)
             if isinstance(source, Load):
                 sources[load] = source
     return replace(operand, term=algebra.substitute(operand.term, sources))
@@ -44,18 +45,18 @@ def _only_user(node: Node | None, names: tuple[str, ...]) -> Node | None:
 
 def _transposed_output(site: Site) -> tuple[Output, tuple[Node, Node]] | None:
     """The copy after `out.transpose(...)` as the output. It has no need of the strides that eager gave `out`."""
-    node, shape = site.output.node, shape_of(site.result)
+    node, shape = site.place.output.node, shape_of(site.result)
     transposed = _only_user(node, _TRANSPOSES)
     copy = _only_user(transposed, _COPIES)
-    split, order = site.output.split or shape, site.output.order or tuple(range(len(shape)))
+    split, order = site.place.output.split or shape, site.place.output.order or tuple(range(len(shape)))
     if transposed is None or copy is None or tuple(split[dim] for dim in order) != shape:
         return None
-    if site.lifter.index.writers(node) or site.lifter.index.reshapers(copy):
+    if site.place.lifter.index.writers(node) or site.place.lifter.index.reshapers(copy):
         return None
-    formula = site.lifter.stopping_at(lambda other: other is not transposed).read(transposed, copy)
+    formula = site.place.lifter.stopping_at(lambda other: other is not transposed).read(transposed, copy)
     axes = formula.axes()
     load = formula.at(axes)
-    if not isinstance(load, Load) or load.leaf != site.lifter.leaf(node, copy):
+    if not isinstance(load, Load) or load.leaf != site.place.lifter.leaf(node, copy):
         return None
     # A dimension of size 1 leaves no trace in the indices, and can go anywhere.
     ones = (dim for dim, size in enumerate(shape) if size == 1)

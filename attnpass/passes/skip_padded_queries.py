@@ -12,8 +12,8 @@ from torch.fx import Node
 from attnpass.graph.nodes import reads_only_metadata, torch_name
 from attnpass.masks import algebra
 from attnpass.masks.lift import Origin
-from attnpass.masks.scores import SWALLOWS_SCORES
 from attnpass.masks.terms import axes_in, leaves_in
+from attnpass.masks.thresholds import UNBEATABLE
 from attnpass.site import Operand, Site
 
 EXACT = False
@@ -21,23 +21,24 @@ _PROJECTIONS = {"linear": 0, "addmm": 1, "conv1d": 0, "conv2d": 0}  # with the p
 
 
 def rewrite(site: Site) -> Site | None:
-    query, key, mask = site.axes.query, site.axes.key, site.mask
+    query, key, mask = site.axes.query, site.axes.key, site.problem.mask
     padding = [
         x for x in algebra.conjuncts(mask.keep) if key in axes_in(x) and query not in axes_in(x) and leaves_in(x)
     ]
-    if not padding or query.size != key.size or mask.fill > SWALLOWS_SCORES or site.unexpressed:
+    if not padding or query.size != key.size or mask.fill > UNBEATABLE or site.problem.unexpressed:
         return None
     # Cross-attention can have equal lengths too.
-    if _projected_from(site.query, site) != _projected_from(site.key, site):
+    if _projected_from(site.problem.query, site) != _projected_from(site.problem.key, site):
         return None
     real_queries = [algebra.substitute(test, {key: query}) for test in padding]
     keep = algebra.all_of([mask.keep, *real_queries])
-    return replace(site, mask=replace(mask, keep=keep, fill=-math.inf), empty_rows="zero").edited()
+    site = replace(site, eager=replace(site.eager, empty_rows="zero"))
+    return site.changed(mask=replace(mask, keep=keep, fill=-math.inf))
 
 
 def _projected_from(operand: Operand, site: Site) -> set[Node]:
     """The inputs of the nearest linear layers behind an operand. Empty if it comes into the graph ready-made."""
-    origins = (site.lifter.origins[leaf] for leaf in leaves_in(operand.term))
+    origins = (site.place.lifter.origins[leaf] for leaf in leaves_in(operand.term))
     pending = [origin.node for origin in origins if isinstance(origin, Origin)]
     seen, tokens = set(pending), set()
     while pending:

@@ -1,7 +1,6 @@
 """Give the kernel K and V as they were before their heads were repeated for grouped-query attention."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import sympy
 import torch
@@ -17,15 +16,15 @@ _LONGEST_CHAIN = 10
 
 
 def rewrite(site: Site) -> Site | None:
-    key, value = _unrepeated(site.key, site), _unrepeated(site.value, site)
+    key, value = _unrepeated(site.problem.key, site), _unrepeated(site.problem.value, site)
     if key is None or value is None or key.axes[1] != value.axes[1]:
         return None
-    return replace(site, key=key, value=value)
+    return site.simplified(key=key, value=value)
 
 
 def _unrepeated(operand: Operand, site: Site) -> Operand | None:
     loads = list(operand.term.atoms(Load))
-    origin = site.lifter.origins[loads[0].leaf] if len(loads) == 1 else None
+    origin = site.place.lifter.origins[loads[0].leaf] if len(loads) == 1 else None
     if not isinstance(origin, Origin) or origin.after or origin.until:
         return None
     size = sympy.prod(loads[0].leaf.shape)
@@ -35,7 +34,7 @@ def _unrepeated(operand: Operand, site: Site) -> Operand | None:
 
     if not _leads_to(origin.node, is_smaller):
         return None
-    source = site.lifter.stopping_at(is_smaller).read(origin.node, site.anchor).at(loads[0].indices)
+    source = site.place.lifter.stopping_at(is_smaller).read(origin.node, site.place.anchor).at(loads[0].indices)
     if not _is_copy(source) or float_dtype(source) != float_dtype(loads[0]):
         return None
     term, (batch, head, *inner) = algebra.substitute(operand.term, {loads[0]: source}), operand.axes

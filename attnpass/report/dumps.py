@@ -6,19 +6,17 @@ import os
 import re
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
 from torch.fx import GraphModule
 
-from attnpass.config import Config
 from attnpass.errors import AttnpassWarning, ConfigError
-from attnpass.lowering.kernel import Target
 from attnpass.report import stages
 from attnpass.report.page import page
-from attnpass.report.sites import Report
 from attnpass.report.stages import Stage
+from attnpass.report.summary import Report
 from attnpass.report.table import printable
 
 
@@ -28,22 +26,20 @@ class Dump:
     def __init__(self, root: Path, graph: GraphModule) -> None:
         with _writing_to(root):
             self.folder = _new_folder(root.absolute())  # the program may change its directory before the first run
-        self._original = stages.copy_of(graph)
         self._steps: list[tuple[Stage, str | None]] = []  # each with its file
         self._report = Report()
         self._before = stages.code_of(graph)
         self._add(Stage("before", "The graph as Dynamo traced it.", self._before))
 
-    def rewritten(self, graph: GraphModule, report: Report, config: Config, target: Target, preview: bool) -> None:
+    def rewritten(self, graph: GraphModule, report: Report, between: Iterable[Stage], preview: bool) -> None:
         try:
-            for stage in stages.between(self._original, report.sites, config, target):
+            for stage in between:
                 self._add(stage)
         except ConfigError:
             raise
         except Exception as error:
             problem = f"The dump in {self.folder} lacks some steps ({type(error).__name__}: {error})."
             warnings.warn(problem, AttnpassWarning, stacklevel=1)
-        del self._original
         about = "The graph that runs here, which a preview does not change." if preview else "The graph to compile."
         self._add(Stage("after", about, stages.code_of(graph), self._before), always=True)
         self._report = report

@@ -2,38 +2,41 @@
 
 import math
 
-from attnpass.lowering.kernel import Kernel
 from attnpass.masks.describe import Part, parts_of
 from attnpass.masks.notation import input_name
-from attnpass.masks.scores import SWALLOWS_SCORES
 from attnpass.masks.terms import TRUE, Const, Op, Select, Term
-from attnpass.site import Site
+from attnpass.masks.thresholds import LEAVES_WEIGHT, UNBEATABLE
+from attnpass.site import Problem
 
 ZEROS_AND_ONES = (
     "The float mask holds only zeros and ones. It is added to the scores, so it hides nothing. "
     "To hide keys, pass it as booleans."
 )
-_LEAVES_WEIGHT = -20.0  # a fill above this is within reach of ordinary scores
 
 
-def proven(site: Site) -> list[str]:
-    if site.unexpressed:
+def proven(problem: Problem, rewrites: list[str]) -> list[str]:
+    if problem.unexpressed:
         return []
-    if site.whole_mask.is_empty and "drop_full_mask" in site.rewrites:
+    if problem.whole_mask.is_empty and "drop_full_mask" in rewrites:
         return ["the mask hides nothing"]
-    return [part.words for part in _parts(site) if not part.reads]
+    return [part.words for part in _parts(problem) if not part.reads]
 
 
-def checked(site: Site, kernel: Kernel | None) -> list[str]:
-    facts = [part.words + _origin(part) for part in _parts(site) if part.reads]
-    if kernel is None or not kernel.reads_mask_values:
+def checked(problem: Problem, reads_mask_values: bool) -> list[str]:
+    facts = [part.words + _origin(part) for part in _parts(problem) if part.reads]
+    if not reads_mask_values:
         return facts
-    mask = site.mask
-    if site.drops_mask_if_full:
+    mask = problem.mask
+    if problem.may_be_full:
         facts.append("whether the mask hides anything")
-    if mask.keep is not TRUE and mask.hides and mask.fill >= SWALLOWS_SCORES:
+    if mask.keep is not TRUE and mask.hides and mask.fill >= UNBEATABLE:
         facts.append(f"that Q and K cannot outweigh the fill of {mask.fill:g}")
     return facts
+
+
+def in_effect(rewrites: list[str], problem: Problem, reads_mask_values: bool) -> list[str]:
+    """Only a kernel that looks at the mask's values can drop it for being full."""
+    return [name for name in rewrites if name != "drop_full_mask" or reads_mask_values or not problem.may_be_full]
 
 
 def summands(bias: Term | None) -> list[Term]:
@@ -48,18 +51,20 @@ def summands(bias: Term | None) -> list[Term]:
     return [] if bias is None else [bias]
 
 
-def warnings(site: Site) -> list[str]:
+def warnings(problem: Problem) -> list[str]:
     """Those that the code alone gives reason for. A mask that is an input is judged when it is measured."""
-    choices = [set(x.args[1:]) for x in summands(site.mask.bias) if isinstance(x, Select)]
+    choices = [set(x.args[1:]) for x in summands(problem.mask.bias) if isinstance(x, Select)]
     found = any({x.value if isinstance(x, Const) else math.nan for x in both} == {0, 1} for both in choices)
     problems = [ZEROS_AND_ONES] if found else []
-    if site.mask.keep is not TRUE and site.mask.fill > _LEAVES_WEIGHT:
-        problems.append(f"The fill is {site.mask.fill:g}, so masked keys keep a weight. To hide them, fill with -inf.")
+    if problem.mask.keep is not TRUE and problem.mask.fill > LEAVES_WEIGHT:
+        problems.append(
+            f"The fill is {problem.mask.fill:g}, so masked keys keep a weight. To hide them, fill with -inf."
+        )
     return problems
 
 
-def _parts(site: Site) -> list[Part]:
-    return [] if site.unexpressed else parts_of(site.whole_mask, site.axes.query, site.axes.key)
+def _parts(problem: Problem) -> list[Part]:
+    return [] if problem.unexpressed else parts_of(problem.whole_mask, problem.axes.query, problem.axes.key)
 
 
 def _origin(part: Part) -> str:

@@ -5,7 +5,7 @@ import math
 import re
 from dataclasses import dataclass
 
-from attnpass.report.sites import Report, SiteReport, Tiles
+from attnpass.report.records import SiteReport, Tiles
 
 _LAYER_NUMBER = re.compile(r"(?<![^._])(?:0|[1-9][0-9]*)(?![^.])")
 # The spelling already says so, and no change to the mask or the settings would help.
@@ -21,8 +21,8 @@ _CAUSES = (
 )
 
 
-def causes_of_no_attention(report: Report) -> tuple[str, ...]:
-    return _CAUSES if report.graphs else _NO_GRAPH + _CAUSES
+def causes_of_no_attention(graphs: int) -> tuple[str, ...]:
+    return _CAUSES if graphs else _NO_GRAPH + _CAUSES
 
 
 @dataclass(frozen=True)
@@ -83,13 +83,13 @@ class Group:
         return f"{counts} ({tiles.size[0]}x{tiles.size[1]}{calls})"
 
 
-def grouped(report: Report) -> list[Group]:
+def grouped(sites: list[SiteReport]) -> list[Group]:
     groups: dict[str, list[SiteReport]] = {}
-    for site in report.sites:
+    for site in sites:
         place = _LAYER_NUMBER.split(site.source.module), site.source.file, site.source.line
         habits = site.tiles and (site.tiles.size, site.tiles.at_most, site.tiles.skipped is None)
         groups.setdefault(repr({**site.to_dict(), "source": place, "tiles": habits, "skipped": None}), []).append(site)
-    return [Group(number, sites) for number, sites in enumerate(groups.values(), start=1)]
+    return [Group(number, members) for number, members in enumerate(groups.values(), start=1)]
 
 
 def _span(texts: set[str]) -> str:

@@ -10,24 +10,24 @@ import torch
 from sympy.logic.boolalg import Boolean
 from torch import Tensor
 
-from attnpass.lowering.kernel import Skipping
 from attnpass.masks import algebra, pointwise
+from attnpass.masks.block_mask import listed_blocks
 from attnpass.masks.evaluate import Values
 from attnpass.masks.program import by_distance
-from attnpass.masks.scores import FAINT, Mask
-from attnpass.masks.terms import TRUE, Axis, Const, Term, axes_in, float_dtype, leaves_in
+from attnpass.masks.scores import Mask
+from attnpass.masks.terms import TRUE, Axes, Axis, Const, Term, axes_in, float_dtype, leaves_in
+from attnpass.masks.thresholds import FAINT, SWALLOWING
 from attnpass.masks.tiles import TILE, State, TileSorter, positions
+from attnpass.plans.skipping import Skipping
 from attnpass.report import facts
 from attnpass.report.pictures import Canvas, Ink, Picture
-from attnpass.report.sites import Tiles
+from attnpass.report.records import Tiles
 from attnpass.report.skipping import ROWS_PER_SLICE, skipped
-from attnpass.site import Axes
 
 WORK = 2.0**31  # elementwise operations for one mask, which take a few seconds
 _AT_ONCE = 1 << 19  # tiles or elements
 _MOST_PICTURES = 4
 _MANY_SLICES, _SMALL_SLICE = 32, 1 << 16  # batch entries times heads; scores in one of them
-_ABSORBS_SCORES = -1e30
 _INKS = torch.tensor([Ink.COMPUTED, Ink.PARTIAL, Ink.FULL], dtype=torch.uint8, device="cpu")  # by State
 
 
@@ -179,7 +179,7 @@ def _counts_in_empty_row(subject: Subject) -> Boolean | None:
     elif subject.skipping is Skipping.TILES and subject.has_sinks:
         return None  # the sink takes the row's weight
     elif subject.skipping in (Skipping.TILES, Skipping.SOME):
-        floor = _ABSORBS_SCORES  # below it the answer is the mean of V, which needs no scores
+        floor = SWALLOWING  # below it the answer is the mean of V, which needs no scores
     else:
         return None
     if mask.bias is None:
@@ -192,10 +192,9 @@ def _listed(blocks: BlockLists, batch: int, heads: int, queries: int, keys: int)
     step = max(_AT_ONCE // (columns * heads), 1)
     for b, first in itertools.product(range(batch), range(0, rows, step)):
         lists = [x[b, :heads, first : min(first + step, rows)].cpu() for x in blocks.lists]
-        states = torch.zeros(*lists[0].shape, columns + 1, dtype=torch.uint8)  # a spare column takes unused entries
-        for state, counts, indices in zip((State.PARTIAL, State.FULL), lists[::2], lists[1::2], strict=False):
-            in_use = torch.arange(indices.size(-1)) < counts[..., None]
-            states.scatter_(-1, indices.long().clamp(0, columns).where(in_use, columns), int(state))
+        states = listed_blocks(lists, columns + 1).byte()
+        if lists[2:]:
+            states += listed_blocks(lists[2:], columns + 1)  # from PARTIAL to FULL
         yield _Strip(b, first, states[..., :columns], torch.zeros(lists[0].shape, dtype=torch.bool), True)
 
 

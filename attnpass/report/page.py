@@ -10,8 +10,8 @@ import torch
 
 from attnpass.report.groups import Group, causes_of_no_attention, grouped
 from attnpass.report.pictures import COLOURS, Picture
-from attnpass.report.sites import Report
 from attnpass.report.stages import Stage
+from attnpass.report.summary import Report
 
 _MOST_DIFF_LINES, _MOST_PICTURES = 3000, 8
 _LINE_KINDS = {"+": "added", "-": "removed", "@": "hunk", " ": "same"}
@@ -19,13 +19,13 @@ _LINE_KINDS = {"+": "added", "-": "removed", "@": "hunk", " ": "same"}
 
 def page(title: str, report: Report, steps: Sequence[tuple[Stage, str | None]]) -> str:
     """Each step comes with the name of its file, if it has one."""
-    groups = grouped(report)
+    groups = grouped(report.sites)
     text: str = _template().render(
         title=title,
         torch_version=torch.__version__,
         report=report,
         groups=[(group, _pictures(group)) for group in groups],
-        causes=causes_of_no_attention(report),
+        causes=causes_of_no_attention(report.graphs),
         steps=steps,
         line_kinds=_LINE_KINDS,
         most_lines=_MOST_DIFF_LINES,

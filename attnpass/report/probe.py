@@ -14,15 +14,15 @@ from torch.fx import Graph, GraphModule, Node
 
 from attnpass import compat
 from attnpass.graph.builder import Builder
+from attnpass.graph.flex import FlexCall
 from attnpass.graph.index import GraphIndex
-from attnpass.graph.nodes import example, name_of, submodule
+from attnpass.graph.nodes import name_of, submodule
 from attnpass.graph.replay import Replay, Watch
-from attnpass.lowering.kernel import Kernel, Skipping, skips_as_written
-from attnpass.lowering.mps.call import FlexCall
 from attnpass.masks.evaluate import Values
 from attnpass.masks.terms import Axis, is_size, leaves_in, symbols_in
+from attnpass.plans.skipping import Skipping
 from attnpass.report.measure import BlockLists, Measurement, Subject, measure
-from attnpass.report.sites import SiteReport
+from attnpass.report.records import SiteReport
 from attnpass.site import Site
 
 # Calls that run their first subgraph once, on their last arguments.
@@ -34,7 +34,7 @@ _REMEMBERED = 4  # masks, since layers of a few kinds take turns
 @dataclass(frozen=True)
 class Lowered:
     site: Site
-    kernel: Kernel | None
+    skipping: Skipping
     report: SiteReport
 
 
@@ -68,13 +68,18 @@ class Probe:
         self._recent.clear()
 
     def _site_watch(self, lowered: Lowered, builder: Builder) -> Iterator[Watch]:
-        site, report = lowered.site, lowered.report
-        skipping = lowered.kernel.skips(site) if lowered.kernel else skips_as_written(site)
+        site, skipping, report = lowered.site, lowered.skipping, lowered.report
+        problem = site.problem
         blocks = _block_lists(site) if skipping is Skipping.UNLISTED else None
         if blocks is None and skipping is Skipping.UNLISTED:
             skipping = Skipping.NONE
         subject = Subject(
-            site.whole_mask, site.axes, skipping, site.empty_rows == "nan", site.sinks is not None, not site.unexpressed
+            problem.whole_mask,
+            site.axes,
+            skipping,
+            site.eager.empty_rows == "nan",
+            problem.sinks is not None,
+            not problem.unexpressed,
         )
         terms = sympy.Tuple(*subject.mask.terms, *site.axes)
         lengths = sympy.Tuple(terms, *(axis.size for axis in symbols_in(terms) if isinstance(axis, Axis)))
@@ -95,16 +100,16 @@ class Probe:
             report.warnings = list(dict.fromkeys(report.warnings + result.warnings))
             report.pictures, report.unmeasured = report.pictures or result.pictures, ""
 
-        if site.unexpressed and blocks is None:
+        if problem.unexpressed and blocks is None:
             return refuse("The mod could not be expressed, and no BlockMask decides what the kernel visits.")
         try:
-            with builder.editing(site.anchor, site.result, differentiable=False):
+            with builder.editing(site.place.anchor, site.result, differentiable=False):
                 sizes = [builder.size(compat.size_now(symbol, builder.fake_mode)) for symbol in symbols]
-                inputs = [site.lifter.node_of(leaf, builder) for leaf in leaves], sizes, blocks
+                inputs = [site.place.lifter.node_of(leaf, builder) for leaf in leaves], sizes, blocks
         except Exception as error:
             return refuse(f"The mask's inputs are out of reach ({type(error).__name__}: {error}).")
         refuse("The site has not run.")
-        yield Watch(site.anchor, inputs, see, refuse)
+        yield Watch(site.place.anchor, inputs, see, refuse)
 
     def _measured(self, subject: Subject, values: Values, blocks: BlockLists | None) -> Measurement:
         """Layers that share a mask are measured once."""
@@ -142,10 +147,9 @@ def _entering(replay: Replay) -> Callable[[Any], None]:
 
 
 def _block_lists(site: Site) -> tuple[Any, ...] | None:
-    """The arguments of BlockLists. flex_attention makes up one endless block if it is given no BlockMask."""
-    call = FlexCall.of(site.anchor)
-    is_given = any(compat.size_expr(example(size)) != 1 << 30 for size in call.block_size)
-    return (call.block_size, call.block_lists) if is_given else None
+    """The arguments of BlockLists."""
+    call = FlexCall.of(site.place.anchor)
+    return (call.block_size, call.block_lists) if call.has_block_mask else None
 
 
 @contextlib.contextmanager

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from attnpass.lowering.kernel import Skipping
-from attnpass.lowering.sliced.plan import BLOCK
 from attnpass.masks.tiles import TILE, State
+from attnpass.plans.skipping import Skipping
+from attnpass.plans.slices import BLOCK
 
 ROWS_PER_SLICE = BLOCK // TILE
 

@@ -8,7 +8,7 @@ from pathlib import PurePath
 from tabulate import tabulate
 
 from attnpass.report.groups import Group, causes_of_no_attention, grouped
-from attnpass.report.sites import Report
+from attnpass.report.records import SiteReport
 
 _HEADERS = ("#", "sites", "source", "spelling", "mask", "kernel", "skipped")
 _SOURCE, _MASK = 2, 4  # the columns that wrap
@@ -17,13 +17,13 @@ _LEAST_FOR_WRAPPING, _NARROWEST = 30, 24
 _LABEL_WIDTH = len("declined: ")
 
 
-def table(report: Report, width: int | None) -> str:
+def table(sites: list[SiteReport], graphs: int, notes: list[str], width: int | None) -> str:
     width = max(width or shutil.get_terminal_size().columns, _NARROWEST)
-    notes = [_hanging("Note: ", note, width) for note in report.notes]
-    if not report.sites:
-        causes = [_hanging("- ", cause, width) for cause in causes_of_no_attention(report)]
+    notes = [_hanging("Note: ", note, width) for note in notes]
+    if not sites:
+        causes = [_hanging("- ", cause, width) for cause in causes_of_no_attention(graphs)]
         return "\n".join([_hanging("", "No attention was found. Likely causes:", width), *causes, *notes])
-    groups = grouped(report)
+    groups = grouped(sites)
     columns = _columns(groups, width)
     details = filter(None, (_details(group, width, alone=columns is None) for group in groups))
     return "\n\n".join([*filter(None, [columns]), *details, *notes])

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from attnpass.backend import Backend
 from attnpass.errors import NoKernelError
-from attnpass.report.sites import Report
+from attnpass.report.summary import Report
 from attnpass.selfcheck.cases import BATCH, CASES, HEAD_SIZE, HEADS, Case
 from attnpass.selfcheck.machine import half_dtype
 

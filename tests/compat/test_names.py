@@ -58,7 +58,7 @@ def test_a_cuda_kernel_declines_and_the_next_one_runs(name, kernel, hide):
 
 
 def test_attnpass_imports_and_compiles_with_all_of_them_deleted():
-    deleted = [*loops.NAMES[:2], *(name for name in FLEX_NAMES if name != flex.TRACING)]
+    deleted = [*loops.NAMES[:2], *(name for name in FLEX_NAMES if name not in (flex.TRACING, flex.BLOCK_MASK))]
     script = f"""
 import pkgutil, sys, torch, torch._inductor.codegen.cpp
 for owner, name in [(pkgutil.resolve_name(x.rpartition(".")[0]), x.rpartition(".")[2]) for x in {deleted}]:

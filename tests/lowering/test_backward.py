@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import attnpass
-from attnpass.graph.snapshot import SNAPSHOT
-from tests.extensions import _unregistered  # noqa: F401
+from attnpass.graph.operators import SNAPSHOT
 from tests.fuzz.habits import overwriting
 from tests.harness import Compiled, assert_same, check, qkv, with_gradients
+from tests.support.extensions import _unregistered  # noqa: F401
 
 FUTURE = torch.ones(70, 70).triu(1) > 0
 ROUTES = {

@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import attnpass
 from attnpass import lowering
-from attnpass.lowering.kernel import Kernel, Target
+from attnpass.lowering.kernel import Choice, Kernel, Target
+from attnpass.plans.skipping import Skipping
 from attnpass.report import measure
 from tests.harness import padding, positions, qkv
 
@@ -128,7 +129,7 @@ def test_each_kernel_is_credited_only_with_what_it_skips(monkeypatch):
     shares = {name: explained(holed, *inputs, kernels=[name]).skipped for name in ("cpu_flash", "sliced_sdpa", "sdpa")}
     assert shares == {"cpu_flash": 4 / 6, "sliced_sdpa": 2 / 6, "sdpa": 0}
 
-    theirs = Kernel("theirs", "", lambda *_: None, lambda *_: None)
+    theirs = Kernel("theirs", "", lambda *_: Choice(lambda emitter: None, Skipping.UNKNOWN))
     monkeypatch.setitem(lowering.TARGETS, "cpu", Target("cpu", (theirs,)))
     site = explained(holed, *inputs)
     assert (site.kernel, site.skipped, site.tiles.hidden) == ("theirs", None, 4 * 24)

@@ -71,9 +71,7 @@ def built_library(flags: Sequence[str]) -> Path:
         folder = Path(tempfile.mkdtemp(prefix="attnpass-"))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
         library = _compile(flags, folder / name)
-        problem = (
-            f"The cache folder {cache_folder()} cannot be written ({error}), so each process builds the kernel anew."
-        )
+        problem = f"The folder {cache_folder()} cannot be written ({error}), so each process builds the kernel anew."
         warnings.warn(problem, AttnpassWarning, stacklevel=2)
         return library
 

@@ -1,16 +1,18 @@
 """Lowers a site to the C++ flash attention in csrc/."""
 
+import functools
 import platform
 import sys
-from dataclasses import replace
 
 import torch
 
 from attnpass.errors import Declined
 from attnpass.lowering import planned
 from attnpass.lowering.cpu import build, ops
-from attnpass.lowering.kernel import Attended, Kernel, Skipping
+from attnpass.lowering.kernel import Attended, Choice, Kernel, require_expressed
 from attnpass.masks.emit import Emitter
+from attnpass.plans.inputs import PlanInputs, check_plannable
+from attnpass.plans.skipping import Skipping
 from attnpass.site import Site
 
 MAX_LENGTH = 1 << 24
@@ -18,17 +20,19 @@ MAX_LENGTH = 1 << 24
 MIN_SCORES_TO_REUSE = 512 * 512
 
 
-def check(site: Site, requested: bool) -> None:
+def select(site: Site, requested: bool) -> Choice:
     if site.result.device.type != "cpu":
         raise Declined("The tensors are not on the CPU.")
-    if site.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-        raise Declined(f"The kernel computes in float32, which is too narrow for {site.dtype}.")
-    if max(planned.hint(site, axis.size) for axis in site.axes[2:]) > MAX_LENGTH:
+    if site.problem.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise Declined(f"The kernel computes in float32, which is too narrow for {site.problem.dtype}.")
+    if max(site.hint(axis.size) for axis in site.axes[2:]) > MAX_LENGTH:
         raise Declined(f"The sequence is longer than {MAX_LENGTH} tokens.")
-    if not requested and _torch_has_matrix_units(site.dtype) and not site.dropout:
+    if not requested and _torch_has_matrix_units(site.problem.dtype) and not site.problem.dropout:
         raise Declined("torch's own kernel can use this processor's matrix units.")
-    planned.check_plannable(site, requested)
+    require_expressed(site)
+    check_plannable(site, requested)
     build.load()
+    return Choice(functools.partial(_emit, site), Skipping.TILES, reads_mask_values=True)
 
 
 def _torch_has_matrix_units(dtype: torch.dtype) -> bool:
@@ -37,37 +41,17 @@ def _torch_has_matrix_units(dtype: torch.dtype) -> bool:
     return bool(torch.cpu.get_capabilities().get("amx_bf16" if dtype == torch.bfloat16 else "amx_fp16"))
 
 
-def emit(site: Site, emitter: Emitter) -> Attended:
-    call = emitter.call
-    inputs = planned.plan_inputs(site, emitter)
-    reusable = planned.hint(site, site.axes.query.size * site.axes.key.size) >= MIN_SCORES_TO_REUSE
-    op = ops.reusable_plan if reusable else ops.plan
-    plan = planned.shared_plan(site, emitter, inputs, op, reusable) if inputs.code or inputs.bias else None
-    seed = call(torch.randint, 1 << 62, (1,), device="cpu") if site.dropout else None
+def _emit(site: Site, emitter: Emitter) -> Attended:
+    problem, call, inputs = site.problem, emitter.call, PlanInputs.of(site, emitter)
+    op = ops.reusable_plan if site.hint(site.axes.query.size * site.axes.key.size) >= MIN_SCORES_TO_REUSE else ops.plan
+    plan = inputs.plan(op, site, emitter) if inputs.code or inputs.bias else None
+    seed = call(torch.randint, 1 << 62, (1,), device="cpu") if problem.dropout else None
     # Backward reads the output, whose rounding shows in the gradients. Only eager's fused kernel does the same.
-    wide = site.differentiable and site.dtype.itemsize == 2 and not site.merged_statistics
-    results = call(
-        ops.attend_differentiable if site.differentiable else ops.attend,
-        *(emitter.whole(x.term, x.axes) for x in (site.query, site.key, site.value)),
-        inputs.bias,
-        planned.sinks(site, emitter),
-        plan,
-        seed,
-        site.scale,
-        site.softcap,
-        site.mask.fill,
-        site.dropout,
-        planned.flags(site, inputs) | (planned.Flag.WIDE_OUTPUT.value if wide else 0),
-    )
-    attended = planned.attended(site, emitter, results)
-    return replace(attended, out=emitter.builder.cast(attended.out, site.dtype))
+    wide = site.differentiable and problem.dtype.itemsize == 2 and not site.eager.merged_statistics
+    flags = planned.flags(site, inputs) | (planned.Flag.WIDE_OUTPUT.value if wide else 0)
+    numbers = problem.scale, problem.softcap, problem.mask.fill, problem.dropout, flags
+    attend = ops.attend_differentiable if site.differentiable else ops.attend
+    return planned.attended(site, emitter, call(attend, *planned.tensors(site, inputs, emitter), plan, seed, *numbers))
 
 
-CPU_FLASH = Kernel(
-    "cpu_flash",
-    "Flash attention in C++ that visits only the visible keys.",
-    check,
-    emit,
-    reads_mask_values=True,
-    skips=lambda site: Skipping.TILES,
-)
+CPU_FLASH = Kernel("cpu_flash", "Flash attention in C++ that visits only the visible keys.", select)

@@ -6,31 +6,17 @@ import torch
 from torch import Tensor
 
 from attnpass import compat
+from attnpass.graph import operators
 from attnpass.lowering.backward import first_order
-from attnpass.lowering.planned import Flag, empty_heads
-from attnpass.reuse import reusable
+from attnpass.lowering.planned import Flag, empty_heads, empty_rows
+from attnpass.plans.inputs import SCHEMA
+from attnpass.plans.reuse import reusable
 
 _BLOCK = 64
 _PROBLEM = (
     "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks, Tensor? plan, Tensor? seed, "
     "float scale, float softcap, float fill, float dropout, int flags"
 )
-_library = torch.library.Library("attnpass", "FRAGMENT")
-_library.define(
-    "plan(int[] program, Tensor[] operands, Tensor? bias, bool bias_by_distance, SymInt queries, SymInt keys) -> Tensor"
-)
-# Two names for one kernel: a gradient written in Python would cost every inference call a trip through Python.
-_library.define(f"attend({_PROBLEM}) -> (Tensor, Tensor, Tensor)")
-_library.define(f"attend_differentiable({_PROBLEM}) -> (Tensor, Tensor, Tensor)")
-_library.define(
-    "attend_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor row_max, Tensor row_log_sum, "
-    f"bool wants_bias, {_PROBLEM}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
-)
-plan = torch.ops.attnpass.plan.default
-reusable_plan = reusable(plan)
-attend = torch.ops.attnpass.attend.default
-attend_differentiable = torch.ops.attnpass.attend_differentiable.default
-attend_backward = torch.ops.attnpass.attend_backward.default
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -52,30 +38,20 @@ def plan_size(program: list[int], operands: list[Tensor], bias: Tensor | None, q
     return size + batch * heads * _ceil_div(queries, _BLOCK) * _ceil_div(keys, 8 * _BLOCK)
 
 
-@torch.library.register_fake(plan, lib=_library)
 def _plan(program: list[int], operands: list[Tensor], bias: Tensor | None, _: bool, queries: int, keys: int) -> Tensor:
     return torch.empty(plan_size(program, operands, bias, queries, keys), dtype=torch.int64, device="cpu")
 
 
-def _rows(query: Tensor) -> Tensor:
-    return query.new_empty(query.shape[:3], dtype=torch.float32)
-
-
 def _attend(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     out = empty_heads(query, value.size(3), rest[-1])
-    return out.float() if rest[-1] & Flag.WIDE_OUTPUT else out, _rows(query), _rows(query)
+    return out.float() if rest[-1] & Flag.WIDE_OUTPUT else out, empty_rows(query), empty_rows(query)
 
 
-torch.library.register_fake(attend, _attend, lib=_library)
-torch.library.register_fake(attend_differentiable, _attend, lib=_library)
-
-
-@torch.library.register_fake(attend_backward, lib=_library)
 def _attend_backward(*arguments: Any) -> tuple[Tensor, ...]:
     wants_bias, query, key, value, bias = arguments[5:10]
     grad_bias = query.new_empty((*query.shape[:2], *bias.shape[2:]) if wants_bias else (0,), dtype=torch.float32)
     grad_query = empty_heads(query, query.size(3), arguments[-1])
-    return grad_query, key.new_empty(key.shape), value.new_empty(value.shape), grad_bias, _rows(query)
+    return grad_query, key.new_empty(key.shape), value.new_empty(value.shape), grad_bias, empty_rows(query)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -100,4 +76,17 @@ def _differentiate(ctx: Any, grad_out: Tensor, _: Tensor, grad_lse: Tensor) -> t
     return (*first_order(grads, [grad_out, grad_lse, *tensors]), *[None] * (12 - len(grads)))
 
 
-torch.library.register_autograd(attend_differentiable, _differentiate, setup_context=_save, lib=_library)
+plan = operators.opaque(f"plan{SCHEMA} -> Tensor", None, _plan)
+reusable_plan = reusable(plan)
+# Two names for one kernel: a gradient written in Python would cost every inference call a trip through Python.
+attend = operators.opaque(f"attend({_PROBLEM}) -> (Tensor, Tensor, Tensor)", None, _attend)
+attend_differentiable = operators.opaque(
+    f"attend_differentiable({_PROBLEM}) -> (Tensor, Tensor, Tensor)", None, _attend
+)
+attend_backward = operators.opaque(
+    "attend_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor row_max, Tensor row_log_sum, "
+    f"bool wants_bias, {_PROBLEM}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    None,
+    _attend_backward,
+)
+operators.set_gradient(attend_differentiable, _differentiate, _save)

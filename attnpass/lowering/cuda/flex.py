@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import replace
 
 import sympy
 import torch
@@ -11,91 +10,78 @@ import torch.nn.functional as F
 from sympy.logic.boolalg import Boolean
 from torch.fx import Node
 
-from attnpass import compat
 from attnpass.compat import flex as compat_flex
 from attnpass.errors import Declined
 from attnpass.graph.nodes import example, shape_of
-from attnpass.lowering import empty_rows, flex, planned
+from attnpass.lowering import as_written, planned, repairs
+from attnpass.lowering.backward import FIRST_ORDER_ONLY
 from attnpass.lowering.cuda import weighing
-from attnpass.lowering.cuda.blocks import BLOCK, Grid
 from attnpass.lowering.cuda.limits import MAX_HEAD_SIZE, require_request
-from attnpass.lowering.cuda.mods import Mod, check_inline, fenced
-from attnpass.lowering.cuda.reading import Reading, plain_mask, read
-from attnpass.lowering.kernel import Attended, Skipping
+from attnpass.lowering.cuda.mods import Mod, check_inline
+from attnpass.lowering.kernel import Attended, Choice, Kernel, require_device
 from attnpass.masks import pointwise
 from attnpass.masks.emit import Emitter
 from attnpass.masks.terms import TRUE
-from attnpass.site import Site
+from attnpass.plans.blocks import BLOCK, Grid
+from attnpass.plans.skipping import Skipping
+from attnpass.site import Operand, Site
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _MIN_HEAD_SIZE = 16  # of Triton's matrix product
 
 
-def check(site: Site, requested: bool) -> None:
-    if site.spelling == "flex":
-        return
-    if site.dropout:
+def select(site: Site, requested: bool) -> Choice:
+    problem, reading = site.problem, site.problem.reading
+    if problem.dropout:
         raise Declined("FlexAttention has no dropout.")
-    if site.dtype not in _DTYPES:
-        raise Declined(f"FlexAttention does not take {site.dtype}.")
-    if max(planned.hint(site, x.axes[3].size) for x in (site.query, site.value)) > MAX_HEAD_SIZE:
+    if problem.wants_statistics:
+        raise Declined("A generated call does not return the log-sum-exp.")
+    if problem.dtype not in _DTYPES:
+        raise Declined(f"FlexAttention does not take {problem.dtype}.")
+    if max(site.hint(x.axes[3].size) for x in problem.operands) > MAX_HEAD_SIZE:
         raise Declined(f"FlexAttention's tiles are not known to fit a head size above {MAX_HEAD_SIZE}.")
-    if any(axis.size == 0 for axis in site.axes):
-        raise Declined("FlexAttention does not take empty tensors.")
-    for term in site.mask.terms:
+    for term in problem.mask.terms:
         check_inline(term, site)
-    compat_flex.require(
-        compat_flex.OPERATOR, compat_flex.INDEXING, compat_flex.BLOCK_MASK, compat_flex.OPTIONS, compat_flex.TRACING
-    )
+    compat_flex.require_all()
     require_request("flex", requested)
+    is_there = site.result.device.type == "cuda" or site.place.destination.compiler != "inductor"
+    require_device(site, is_there, "Inductor's kernel for these calls")
+    # The gradient that the repair gives to an average is that of uncapped scores.
+    capped_average = reading.averages and problem.softcap and site.differentiable and not reading.overwrites
+    is_boolean = reading.is_boolean and not capped_average
+
+    def emit(emitter: Emitter) -> Attended:
+        call, route = emitter.call, _masked if is_boolean else _weighed
+        out, log_sum_exp, seen = route(site, [_operand(x, site, emitter) for x in problem.operands], emitter)
+        out = repairs.restored(out, seen, site, emitter, is_boolean and reading.averages, zeroed=True)
+        if (sinks := planned.sinks(site, emitter)) is not None:
+            out = call(torch.mul, out, call(torch.sigmoid, call(torch.sub, log_sum_exp, sinks)))
+        return Attended(out)
+
+    return Choice(emit, Skipping.SOME, reads_mask_values=True)
 
 
-def emit(site: Site, emitter: Emitter) -> Attended | None:
-    if site.spelling == "flex":
-        return None
-    call, reading, operands = emitter.call, read(site), _operands(site, emitter)
-    seen: Node | None
-    # The gradient that `empty_rows` gives to an average is that of uncapped scores.
-    if reading is None or (reading.averages and site.softcap and site.differentiable and site.mask.adds_score):
-        out, log_sum_exp, seen = _weighed(site, operands, emitter)
-        averages = False
-    else:
-        out, log_sum_exp, seen = _masked(site, reading, operands, emitter)
-        averages = reading.averages
-    if seen is not None and (averages or (site.empty_rows == "nan" and site.sinks is None)):
-        out = empty_rows.restored(out, seen, site, averages, emitter)
-    if (sinks := planned.sinks(site, emitter)) is not None:
-        if seen is not None and averages:
-            log_sum_exp = call(torch.where, seen, log_sum_exp, site.mask.fill)
-        out = call(torch.mul, out, call(torch.sigmoid, call(torch.sub, log_sum_exp, sinks)))
-    return Attended(out)
-
-
-def _operands(site: Site, emitter: Emitter) -> list[Node]:
-    """Q, K and V, with the heads and head sizes fixed as `flex_attention` fixes them."""
-    operands = []
-    for operand in (site.query, site.key, site.value):
-        for axis in operand.axes[1::2]:
-            compat.guard(sympy.Eq(axis.size, planned.hint(site, axis.size)), site.result)
-        node, missing = (
-            emitter.whole(operand.term, operand.axes),
-            _MIN_HEAD_SIZE - planned.hint(site, operand.axes[3].size),
-        )
-        operands.append(emitter.call(F.pad, node, (0, missing)) if missing > 0 else node)
-    return operands
+def _operand(operand: Operand, site: Site, emitter: Emitter) -> Node:
+    """With the heads and the head size fixed, as `flex_attention` fixes them."""
+    for axis in operand.axes[1::2]:
+        site.holds(sympy.Eq(axis.size, site.hint(axis.size)))
+    node, missing = emitter.whole(operand.term, operand.axes), _MIN_HEAD_SIZE - site.hint(operand.axes[3].size)
+    node = emitter.call(F.pad, node, (0, missing)) if missing > 0 else node
+    return emitter.call(FIRST_ORDER_ONLY, node) if example(node).requires_grad else node
 
 
 def _capped_score(site: Site, mod: Mod) -> Node:
-    if not site.softcap:
+    if not site.problem.softcap:
         return mod.score()
-    return mod.call(torch.mul, mod.call(torch.tanh, mod.call(torch.div, mod.score(), site.softcap)), site.softcap)
+    return mod.call(
+        torch.mul, mod.call(torch.tanh, mod.call(torch.div, mod.score(), site.problem.softcap)), site.problem.softcap
+    )
 
 
-def _masked(
-    site: Site, reading: Reading, operands: Sequence[Node], emitter: Emitter
-) -> tuple[Node, Node | None, Node | None]:
+def _masked(site: Site, operands: Sequence[Node], emitter: Emitter) -> tuple[Node, Node | None, Node | None]:
     """The predicate is the mask_mod. Returns the output, the log-sum-exp if needed, and which rows have a key."""
-    call, keep, mod = emitter.call, reading.keep, Mod(site, emitter, takes_score=True)
+    reading, mod = site.problem.reading, Mod(site, emitter, takes_score=True)
+    keep = reading.keep
     with mod.writing():
         score = _capped_score(site, mod)
         if reading.bias is not None:
@@ -107,18 +93,14 @@ def _masked(
 
     key = block_lists.__qualname__, keep, emitter.leaf_nodes(keep), site.axes[2:], site.differentiable
     lists = emitter.builder.shared(key, block_lists)
-    repairs = reading.may_be_empty and (reading.averages or site.empty_rows == "nan")
-    # Inductor's kernel for the CPU has no log-sum-exp.
-    by_statistics = repairs and (site.differentiable or site.result.device.type != "cpu")
-    out, log_sum_exp = _attend(site, operands, (mod, score), keep, lists, by_statistics, emitter)
-    if repairs and log_sum_exp is None:
-        return out, None, call(torch.any, emitter.tensor(keep, site.axes), -1, keepdim=True)
-    return out, log_sum_exp, call(torch.ne, log_sum_exp, -math.inf) if repairs else None
+    needs_repair = reading.may_be_empty and (reading.averages or site.eager.empty_rows == "nan")
+    out, log_sum_exp = _attend(site, operands, (mod, score), keep, lists, needs_repair, emitter)
+    return out, log_sum_exp, emitter.call(torch.ne, log_sum_exp, -math.inf) if needs_repair else None
 
 
 def _weighed(site: Site, operands: Sequence[Node], emitter: Emitter) -> tuple[Node, Node | None, Node]:
     """The fill and the bias are the score_mod, in eager's order, so that they swallow what they swallow there."""
-    mask, mod = plain_mask(site), Mod(site, emitter, takes_score=True)
+    mask, mod = site.problem.reading.mask, Mod(site, emitter, takes_score=True)
     added, call = mask.as_bias(torch.float32), mod.call
     weighed = weighing.weigh(site, added, emitter)
     with mod.writing():
@@ -168,7 +150,7 @@ def _attend(
     call, (score_mod, score), mask_mod = emitter.call, scored, Mod(site, emitter, takes_score=False)
     with mask_mod.writing():
         visible = mask_mod.element(keep)
-    wants_statistics |= site.sinks is not None
+    wants_statistics |= site.problem.sinks is not None
     lengths = site.axes.query.size, site.axes.key.size
     blocks = compat_flex.block_mask_tuple(
         lengths, [*lists, *[None] * (8 - len(lists))], BLOCK, mask_mod.returning(visible)
@@ -177,23 +159,24 @@ def _attend(
     captures = tuple(score_mod.captures), tuple(mask_mod.captures)
     with compat_flex.in_operands_fake_mode():
         results = call(
-            compat_flex.operator(), *operands, score_mod.returning(score), blocks, site.scale, options, *captures
+            compat_flex.operator(),
+            *operands,
+            score_mod.returning(score),
+            blocks,
+            site.problem.scale,
+            options,
+            *captures,
         )
     out = call(operator.getitem, results, 0)
-    if site.result.device.type == "cpu" and not site.differentiable:
-        out = fenced(out, emitter)  # Inductor's kernel for the CPU fails if it is fused with what follows
-    if (size := planned.hint(site, site.value.axes[3].size)) < _MIN_HEAD_SIZE:
+    if (size := site.hint(site.problem.value.axes[3].size)) < _MIN_HEAD_SIZE:
         out = call("narrow", out, 3, 0, size)
     if not wants_statistics:
         return out, None
     return out, call(torch.mul, call("unsqueeze", call(operator.getitem, results, 1), -1), math.log(2))
 
 
-FLEX = replace(
-    flex.FLEX,
-    help="FlexAttention, with mods and a BlockMask generated from the mask; no host sync.",
-    check=check,
-    emit=emit,
-    reads_mask_values=True,
-    skips=lambda site: Skipping.UNLISTED if site.spelling == "flex" else Skipping.SOME,
+FLEX = Kernel(
+    "flex",
+    "FlexAttention, with mods and a BlockMask generated from the mask; no host sync.",
+    as_written.or_else("flex", select),
 )

@@ -5,6 +5,7 @@ import torch
 
 from attnpass import compat
 from attnpass.errors import Declined
+from attnpass.lowering.kernel import require_expressed
 from attnpass.site import Site
 
 FLASH_DTYPES = (torch.float16, torch.bfloat16)
@@ -35,18 +36,17 @@ def takes_flash(site: Site) -> bool:
 
 def check_flash(site: Site) -> None:
     """Raises Declined unless the flash kernel takes Q, K and V."""
-    size, fake = site.query.axes[3].size, site.result
-    if site.unexpressed:
-        raise Declined(site.unexpressed)
-    if site.softcap or site.sinks is not None or site.wants_statistics:
+    size, fake = site.problem.query.axes[3].size, site.result
+    require_expressed(site)
+    if site.problem.has_extras:
         raise Declined("The flash kernel is not used for a softcap, sinks or log-sum-exp.")
-    if site.dtype not in FLASH_DTYPES:
-        raise Declined(f"The flash kernel takes float16 and bfloat16, not {site.dtype}.")
-    if not site.scale > 0:
+    if site.problem.dtype not in FLASH_DTYPES:
+        raise Declined(f"The flash kernel takes float16 and bfloat16, not {site.problem.dtype}.")
+    if not site.problem.scale > 0:
         raise Declined("The flash kernel needs a positive scale.")
-    if not site.lifter.index.modes[site.anchor].allows_flash:
+    if not site.place.modes.allows_flash:
         raise Declined("The program has switched the flash kernel off.")
-    if not compat.guard(sympy.Eq(site.value.axes[3].size, size), fake):
+    if not compat.guard(sympy.Eq(site.problem.value.axes[3].size, size), fake):
         raise Declined("The flash kernel needs K and V of one head size.")
     if not (compat.divides(_HEAD_SIZE_STEP, size, fake) and compat.guard(sympy.Le(size, MAX_HEAD_SIZE), fake)):
         raise Declined(f"The flash kernel needs a head size that is a multiple of 8, up to {MAX_HEAD_SIZE}.")
@@ -59,6 +59,6 @@ def _check_chip(site: Site) -> None:
     chip = torch.cuda.get_device_capability(site.result.device)
     if torch.version.hip or chip < (8, 0) or not torch.backends.cuda.is_flash_attention_available():
         raise Declined("The flash kernel needs an NVIDIA GPU from Ampere on, and a torch that was built with it.")
-    large = sympy.Gt(site.query.axes[3].size, _MAX_HEAD_SIZE_IN_SMALL_MEMORY)
+    large = sympy.Gt(site.problem.query.axes[3].size, _MAX_HEAD_SIZE_IN_SMALL_MEMORY)
     if site.differentiable and chip not in ((8, 0), (9, 0), (10, 0)) and compat.guard(large, site.result):
         raise Declined(f"On this GPU flash has gradients for head sizes up to {_MAX_HEAD_SIZE_IN_SMALL_MEMORY}.")

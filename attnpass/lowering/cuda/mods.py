@@ -13,10 +13,11 @@ from torch.fx import Graph, GraphModule, Node
 from attnpass import compat
 from attnpass.compat.flex import indexing_as_in_mods
 from attnpass.errors import Declined
+from attnpass.graph import operators
 from attnpass.graph.builder import Builder
 from attnpass.graph.index import GraphIndex
 from attnpass.graph.nodes import example
-from attnpass.graph.snapshot import SNAPSHOT
+from attnpass.graph.operators import SNAPSHOT
 from attnpass.masks import algebra, pointwise
 from attnpass.masks.bounds import fits
 from attnpass.masks.emit import Axes, Emitter
@@ -33,23 +34,18 @@ _INLINE = """
 
 # In some releases unfused FlexAttention gives a capture a gradient only if it requires one during backward.
 # What a compiled forward has saved does not, so this copy says so itself.
-_library = torch.library.Library("attnpass", "FRAGMENT")
-_library.define("learned_copy(Tensor tensor) -> Tensor")
-_LEARNED = torch.ops.attnpass.learned_copy.default
-_library.impl(_LEARNED, lambda x: x.new_empty(x.shape).copy_(x.detach()).requires_grad_(), "CompositeExplicitAutograd")
-torch.library.register_fake(_LEARNED, lambda x: x.new_empty(x.shape), lib=_library)
-torch.library.register_autograd(_LEARNED, lambda context, grad: grad, lib=_library)
+_LEARNED = operators.opaque(
+    "learned_copy(Tensor tensor) -> Tensor",
+    lambda x: x.new_empty(x.shape).copy_(x.detach()).requires_grad_(),
+    lambda x: x.new_empty(x.shape),
+)
+operators.set_gradient(_LEARNED, lambda context, grad: grad)
 
 
 def check_inline(term: Term, site: Site) -> None:
     for op in term.atoms(Op):
         if {site.axes.query, site.axes.key} <= axes_in(op) and op.signature.name not in _INLINE.split():
             raise Declined(f"The mask applies {op.signature.name} to query and key, which a mod cannot inline.")
-
-
-def fenced(node: Node, emitter: Emitter) -> Node:
-    """A copy that is neither fused with what is around it nor recomputed for backward."""
-    return emitter.builder.shared(("snapshot", node), lambda: emitter.call(SNAPSHOT, node))
 
 
 def _learned(node: Node, emitter: Emitter) -> Node:
@@ -68,7 +64,7 @@ class Mod(Emitter):
         self._inputs = [graph.placeholder(name) for name in ["score"] * takes_score + list("bhqk")]
         with compat.faking(outer.builder.fake_mode):
             for node in self._inputs:
-                dtype = site.dtype if node.target == "score" else torch.int32
+                dtype = site.problem.dtype if node.target == "score" else torch.int32
                 node.meta["example_value"] = torch.empty((), dtype=dtype, device=outer.builder.device)
         self._output = graph.output(None)
         self.module = GraphModule(torch.nn.Module(), graph)
@@ -102,10 +98,8 @@ class Mod(Emitter):
             node = outer.builder.shared(key, functools.partial(_learned, node, outer))
         else:
             node = outer.call("detach", node) if example(node).requires_grad else node
-            # Inductor's flex kernels fail on some tensors that the same graph computes, and the caller may refill
-            # an input before backward.
-            is_stored = outer.lifter.index.is_input(node) and outer.builder.device.type != "cpu"
-            node = node if is_stored and not self._site.differentiable else fenced(node, outer)
+            if not outer.lifter.index.is_input(node):  # Inductor's flex kernels fail on some computed tensors
+                node = outer.builder.shared((SNAPSHOT, node), functools.partial(outer.call, SNAPSHOT, node))
         with self.builder.graph.inserting_after(self._inputs[-1]):
             captured = self.builder.graph.placeholder(f"captured_{len(self.captures)}")
         captured.meta["example_value"] = example(node)

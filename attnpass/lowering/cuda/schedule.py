@@ -11,9 +11,9 @@ from torch import Tensor
 from attnpass import compat
 from attnpass.compat import cuda
 from attnpass.lowering.cuda.limits import MAX_GRID
-from attnpass.lowering.varlen.outline import Outline, sent
-from attnpass.lowering.varlen.plan import Sizes
-from attnpass.lowering.varlen.sequences import Group, Sequences
+from attnpass.plans.varlen.outline import Outline, sent
+from attnpass.plans.varlen.plan import Sizes
+from attnpass.plans.varlen.sequences import Group, Sequences
 
 UNLIMITED = -1
 
@@ -116,7 +116,9 @@ class Packed:
 
         return cls(list(map(call, groups)))
 
-    def forward(self, operands: Sequence[Tensor], scale: float, for_backward: bool) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, operands: Sequence[Tensor], layout: str, scale: float, for_backward: bool
+    ) -> tuple[Tensor, Tensor]:
         """The output, and each call's log-sum-exp end to end, in a tensor whose size the mask cannot change."""
         tokens = list(map(_end_to_end, operands))
         out, statistics = None, []
@@ -131,7 +133,7 @@ class Packed:
         return _shaped_like(out, operands[0]), saved
 
     def backward(
-        self, grad: Tensor, operands: Sequence[Tensor], out: Tensor, saved: Tensor, scale: float
+        self, grad: Tensor, operands: Sequence[Tensor], out: Tensor, saved: Tensor, layout: str, scale: float
     ) -> list[Tensor]:
         tokens, grad, out = list(map(_end_to_end, operands)), _end_to_end(grad), _end_to_end(out)
         no_dropout = torch.zeros(2, dtype=torch.uint64, device=grad.device)
@@ -156,8 +158,8 @@ class Whole:
     seen: Tensor
 
     @classmethod
-    def of(cls, keep: Tensor, seen: Tensor, sizes: Sizes) -> "Schedule":
-        return cls((keep | ~seen).expand(-1, -1, -1, sizes.keys).contiguous(), seen)
+    def of(cls, opened: Tensor, seen: Tensor, sizes: Sizes) -> "Schedule":
+        return cls(opened.expand(-1, -1, -1, sizes.keys).contiguous(), seen)
 
     def _attend(self, operands: Sequence[Tensor], scale: float) -> Tensor:
         query, key, value = (x.transpose(1, 2) for x in operands)
@@ -168,11 +170,13 @@ class Whole:
             out = F.scaled_dot_product_attention(query, key, value, self.opened, scale=scale)
         return out.where(self.seen, 0).transpose(1, 2)
 
-    def forward(self, operands: Sequence[Tensor], scale: float, for_backward: bool) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, operands: Sequence[Tensor], layout: str, scale: float, for_backward: bool
+    ) -> tuple[Tensor, Tensor]:
         return self._attend(operands, scale).contiguous(), _statistics(operands[0], for_backward)
 
     def backward(
-        self, grad: Tensor, operands: Sequence[Tensor], out: Tensor, saved: Tensor, scale: float
+        self, grad: Tensor, operands: Sequence[Tensor], out: Tensor, saved: Tensor, layout: str, scale: float
     ) -> list[Tensor]:
         with compat.autograd_inside_op():
             inputs = [x.detach().requires_grad_() for x in operands]

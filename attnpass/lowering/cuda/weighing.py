@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from attnpass.lowering.cuda.blocks import Grid
 from attnpass.masks import pointwise
 from attnpass.masks.emit import Emitter
-from attnpass.masks.scores import FAINT
 from attnpass.masks.terms import Term
+from attnpass.masks.thresholds import FAINT
+from attnpass.plans.blocks import Grid
 from attnpass.site import Site
 
 # Blocks that lie this far below their rows' highest bias are skipped, if Q and K turn out small enough.
@@ -34,7 +34,7 @@ class Weighed(NamedTuple):
 def weigh(site: Site, added: Term, emitter: Emitter) -> Weighed:
     added = pointwise.detached(added, torch.float32) if site.differentiable else added
     leaves = emitter.leaf_nodes(added)
-    key = weigh, added, leaves, site.axes, site.score_dtype, site.differentiable
+    key = weigh, added, leaves, site.axes, site.eager.score_dtype, site.differentiable
     return emitter.builder.shared(key, lambda: _weigh(site, added, emitter))
 
 
@@ -45,10 +45,10 @@ def _weigh(site: Site, added: Term, emitter: Emitter) -> Weighed:
     seen = call(torch.ne, highest, -math.inf)
     shift, spacing = call(torch.where, seen, highest, 0.0), None
     gap = call(torch.neg, grid.highest(call(torch.sub, grid.tiled(added), grid.by_row(shift))))
-    if site.score_dtype is not None:
+    if site.eager.score_dtype is not None:
         is_hidden = call(torch.lt, shift, FAINT)
         exponent = call(torch.floor, call(torch.log2, call(torch.neg, call("clamp_max", shift, FAINT))))
-        step = call(torch.exp2, call(torch.add, exponent, math.log2(torch.finfo(site.score_dtype).eps)))
+        step = call(torch.exp2, call(torch.add, exponent, math.log2(torch.finfo(site.eager.score_dtype).eps)))
         shift = call(
             torch.where, is_hidden, call(torch.mul, call(torch.round, call(torch.div, shift, step)), step), shift
         )
@@ -65,10 +65,10 @@ def _weigh(site: Site, added: Term, emitter: Emitter) -> Weighed:
 def lists_for(weighed: Weighed, query: Node, key: Node, site: Site, emitter: Emitter) -> list[Node]:
     """The weighty blocks if no score that this Q and K can give would lift another one, or else all finite ones."""
     call = emitter.call
-    bound: Node | float = site.softcap
-    if not site.softcap:
+    bound: Node | float = site.problem.softcap
+    if not site.problem.softcap:
         norms = [call(torch.linalg.vector_norm, call("detach", x), dim=-1, dtype=torch.float32) for x in (query, key)]
-        bound = call(torch.mul, call(torch.mul, *(call(torch.amax, x) for x in norms)), abs(site.scale))
+        bound = call(torch.mul, call(torch.mul, *(call(torch.amax, x) for x in norms)), abs(site.problem.scale))
     # Two scores differ by twice the bound, and beside a large bias each may be rounded by its own size.
     is_safe = call(torch.gt, call(torch.div, call(torch.sub, weighed.margin, _UNDERFLOW), 4), bound)
     return [call(torch.where, is_safe, *pair) for pair in zip(weighed.weighty, weighed.finite, strict=True)]

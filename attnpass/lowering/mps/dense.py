@@ -17,8 +17,8 @@ from attnpass import compat
 from attnpass.compat import mps as compat_mps
 from attnpass.compat.flex import indexing_as_in_mods
 from attnpass.graph.builder import Builder
+from attnpass.graph.flex import FlexCall, body_of
 from attnpass.graph.nodes import example
-from attnpass.lowering.mps.call import FlexCall, body_of
 from attnpass.site import Site
 
 
@@ -36,7 +36,6 @@ _mods: dict[str, _Mod] = {}
 def operands_for(mod: Node, captures: Sequence[Any]) -> tuple[str, list[Node], list[Any]]:
     """A mod as arguments of an operator: its name, its tensors and its integers."""
     body, values = body_of(mod), example(tuple(captures))
-    indexing_as_in_mods()  # declines now, and not in the call, if torch lacks it
     kinds = tuple(
         Tensor if isinstance(x, Tensor) else int if isinstance(x, int | torch.SymInt) else float(x) for x in values
     )
@@ -90,11 +89,11 @@ def _(mod: str, tensors: list[Tensor], integers: list[int], sizes: list[int], de
 
 def mask_table(site: Site, builder: Builder) -> Node:
     """The call's mask as [batch, head, query, key], with one entry along each axis that the mod ignores."""
-    call = FlexCall.of(site.anchor)
+    call = FlexCall.of(site.place.anchor)
     sizes = [axis.size if on else 1 for axis, on in zip(site.axes, axes_used(body_of(call.mask_mod)), strict=True)]
     name, tensors, integers = operands_for(call.mask_mod, call.mask_captures)
     # Layers share a table if they run the same code on the same values.
-    last_writes = [builder.index.writers_around(x, site.anchor)[0] for x in tensors]
+    last_writes = [builder.index.writers_around(x, site.place.anchor)[0] for x in tensors]
     return builder.shared(
         (name, *sizes, *tensors, *integers, *last_writes),
         lambda: builder.call(torch.ops.attnpass.mask_table.default, name, tensors, integers, sizes, builder.device),

@@ -1,7 +1,6 @@
 """torch's FlexAttention shader. A dry run of the legaliser decides here what `hook` will do inside Inductor."""
 
-import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,14 +10,13 @@ from attnpass import compat
 from attnpass.compat import mps as compat_mps
 from attnpass.errors import Declined
 from attnpass.graph.builder import Builder
+from attnpass.graph.flex import FlexCall, body_of
 from attnpass.graph.nodes import example, shape_of
-from attnpass.lowering import flex
-from attnpass.lowering.kernel import Kernel, skips_as_written
+from attnpass.lowering import as_written
+from attnpass.lowering.kernel import Choice, Kernel
 from attnpass.lowering.mps import dense
-from attnpass.lowering.mps.call import FlexCall, body_of
 from attnpass.lowering.mps.captures import Form, Numbers
 from attnpass.lowering.mps.legalise import Legal, legalise
-from attnpass.lowering.mps.statistics import ignoring_unread_statistics
 from attnpass.masks.emit import Emitter
 from attnpass.site import Site
 
@@ -33,30 +31,38 @@ class _DryRun:
     reads_dynamic_tensor: bool
 
 
-# A site is checked, reported on and emitted in separate calls, and tracing its mods once is enough.
-_dry_runs: weakref.WeakKeyDictionary[Node, _DryRun] = weakref.WeakKeyDictionary()
-
-
-def check(site: Site, requested: bool) -> None:
-    flex.check(site, requested)
+def select(site: Site, requested: bool) -> Choice:
+    kept = as_written.flex_call(site)
     if not compat_mps.has_flex_lowering():
         raise Declined("FlexAttention on MPS needs torch 2.13.")
     if site.result.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         raise Declined(f"The shader does not take {site.result.dtype}.")
     if site.differentiable:
         raise Declined("The shader has no backward pass.")
-    if site.wants_statistics and not compat_mps.shader_writes_statistics():
+    if site.problem.wants_statistics and not compat_mps.shader_writes_statistics():
         raise Declined("The log-sum-exp is read, and this torch's shader does not return it.")
-    rows, multiple = compat_mps.hint(example(FlexCall.of(site.anchor).block_size[0])), compat_mps.shader_query_block()
+    rows, multiple = (
+        compat_mps.hint(example(FlexCall.of(site.place.anchor).block_size[0])),
+        compat_mps.shader_query_block(),
+    )
     if rows % multiple:
         raise Declined(f"The BlockMask has blocks of {rows} queries, and the shader needs a multiple of {multiple}.")
+    dry_run = _dry_run(site)
     # Where stock torch compiles such a call, it recompiles in the same way.
-    if _dry_run(site).reads_dynamic_tensor and not (requested or compat_mps.shader_takes_symbolic_integers()):
+    if dry_run.reads_dynamic_tensor and not (requested or compat_mps.shader_takes_symbolic_integers()):
         raise Declined("A mod reads a tensor of dynamic size, and the shader would be recompiled for each size.")
+
+    def emit(emitter: Emitter) -> None:
+        if MASK_OUTSIDE in dry_run.rewrites:
+            _move_mask_outside(site, emitter.builder)
+        if site.result.dtype != torch.float32:
+            _widen_score(body_of(FlexCall.of(site.place.anchor).score_mod))
+
+    return replace(kept, emit=emit, rewrites=dry_run.rewrites)
 
 
 def _legal(site: Site, mod: Node, leading: list[torch.dtype], captures: tuple[Any, ...]) -> Legal:
-    call = FlexCall.of(site.anchor)
+    call = FlexCall.of(site.place.anchor)
     query, key, values = example((call.query, call.key, captures))
     with compat.faking(query.fake_mode):
         scalars = [query.new_zeros((), dtype=dtype) for dtype in (*leading, *[torch.int32] * 4)]
@@ -71,10 +77,8 @@ def _tensors_read(legal: Legal, captures: tuple[Any, ...]) -> list[Any]:
 
 
 def _dry_run(site: Site) -> _DryRun:
-    if site.anchor in _dry_runs:
-        return _dry_runs[site.anchor]
-    call = FlexCall.of(site.anchor)
-    statistics = sum(x is not None for x in (site.log2_sum_exp, site.log2_max))
+    call = FlexCall.of(site.place.anchor)
+    statistics = sum(x is not None for x in (site.place.log2_sum_exp, site.place.log2_max))
     room = _METAL_BUFFERS - _FIXED_BUFFERS - len(call.block_lists) - statistics
     try:
         score = _legal(site, call.score_mod, [torch.float32], call.score_captures)
@@ -97,19 +101,7 @@ def _dry_run(site: Site) -> _DryRun:
     dynamic |= any(size.free_symbols for x in buffers if isinstance(x, torch.Tensor) for size in shape_of(x))
     if shape_of(example(call.key))[0] != site.axes.batch.size:
         rewrites += ("expand_kv_batch",)
-    _dry_runs[site.anchor] = _DryRun(rewrites, dynamic)
-    return _dry_runs[site.anchor]
-
-
-def rewrites(site: Site) -> list[str]:
-    return [name for name in dict.fromkeys(_dry_run(site).rewrites) if name not in site.rewrites]
-
-
-def emit(site: Site, emitter: Emitter) -> None:
-    if MASK_OUTSIDE in _dry_run(site).rewrites:
-        _move_mask_outside(site, emitter.builder)
-    if site.result.dtype != torch.float32:
-        _widen_score(body_of(FlexCall.of(site.anchor).score_mod))
+    return _DryRun(rewrites, dynamic)
 
 
 def _widen_score(body: GraphModule) -> None:
@@ -123,13 +115,12 @@ def _widen_score(body: GraphModule) -> None:
 
 
 def _move_mask_outside(site: Site, builder: Builder) -> None:
-    call = FlexCall.of(site.anchor)
+    call = FlexCall.of(site.place.anchor)
     table = dense.mask_table(site, builder)
-    name = f"{site.anchor.name}_mask_lookup"
+    name = f"{site.place.anchor.name}_mask_lookup"
     builder.index.module.add_module(name, _lookup(dense.axes_used(body_of(call.mask_mod))))
-    site.anchor.args = call._replace(blocks=(*call.blocks[:-1], builder.graph.get_attr(name)), mask_captures=(table,))[
-        :
-    ]
+    blocks = (*call.blocks[:-1], builder.graph.get_attr(name))
+    site.place.anchor.args = tuple(call._replace(blocks=blocks, mask_captures=(table,)))
 
 
 def _lookup(used: list[bool]) -> GraphModule:
@@ -142,13 +133,4 @@ def _lookup(used: list[bool]) -> GraphModule:
     return GraphModule({}, graph)
 
 
-FLEX = ignoring_unread_statistics(
-    Kernel(
-        "flex",
-        "torch's FlexAttention shader, with the mods rewritten for it.",
-        check,
-        emit,
-        rewrites=rewrites,
-        skips=skips_as_written,
-    )
-)
+FLEX = Kernel("flex", "torch's FlexAttention shader, with the mods rewritten for it.", select)

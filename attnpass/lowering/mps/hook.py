@@ -9,8 +9,8 @@ from torch.fx import Graph, Node
 from attnpass import compat
 from attnpass.compat import mps as compat_mps
 from attnpass.errors import AttnpassWarning
+from attnpass.graph.flex import FlexCall
 from attnpass.graph.nodes import is_flex, submodule
-from attnpass.lowering.mps.call import FlexCall
 from attnpass.lowering.mps.captures import LIMBS, Form, Numbers
 from attnpass.lowering.mps.legalise import Legal, legalise
 

@@ -1,7 +1,7 @@
 """The kernels for Ascend NPUs."""
 
 from attnpass.compat import npu
-from attnpass.lowering.flex import FLEX
+from attnpass.lowering.as_written import FLEX
 from attnpass.lowering.kernel import Target
 from attnpass.lowering.npu.fusion import NPU_FUSION_ATTENTION
 from attnpass.lowering.npu.mindie import NPU_MINDIESD

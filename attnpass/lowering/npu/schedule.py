@@ -4,14 +4,33 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from attnpass.lowering.npu import vendor
-from attnpass.lowering.npu.vendor import BNSD, STATISTICS_WIDTH, TND
-from attnpass.lowering.varlen.plan import Sizes
-from attnpass.lowering.varlen.sequences import Group
+from attnpass.lowering.npu.vendor import STATISTICS_WIDTH, TND, SparseMode, Window
+from attnpass.lowering.varlen import BNSD, BSND
+from attnpass.plans.varlen.plan import Sizes
+from attnpass.plans.varlen.sequences import Group, Sequences
+
+
+class FusionSequences(Sequences[Window]):
+    def _window(self, behind: int | None, ahead: int | None, extra_keys: int) -> Window | None:
+        return vendor.window_of(*(None if x is None else sympy.Integer(x) for x in (behind, ahead, extra_keys)))
+
+    def _band(self, window: Window) -> tuple[Tensor, Tensor]:
+        diagonal = self._row
+        if window.mode is not SparseMode.TOP_LEFT_CAUSAL:
+            diagonal = diagonal + (self._key_counts - self._query_counts)[self._sequence]
+        return diagonal - window.before, diagonal + window.after
+
+    def _for_one_call(self, window: Window, fitting: Tensor) -> Tensor:
+        chosen = fitting & (fitting.cumsum(0) <= vendor.MAX_SEQUENCES)
+        for counts in (self._query_counts, self._key_counts):
+            chosen &= (counts * chosen).cumsum(0) <= vendor.MAX_TOKENS
+        return chosen
 
 
 @dataclass(frozen=True)
@@ -96,16 +115,17 @@ class Schedule:
         return cls([Call.of(group, sizes, device) for group in groups])
 
     @classmethod
-    def whole(cls, keep: Tensor, seen: Tensor, sizes: Sizes) -> "Schedule":
-        """One call with the mask itself, whose empty rows are opened."""
-        shape = vendor.legal_mask_shape(keep.shape, (sizes.batch, keep.size(1), sizes.queries, sizes.keys))
-        blocked = (keep.logical_not() & seen).expand(shape).contiguous()
+    def whole(cls, opened: Tensor, seen: Tensor, sizes: Sizes) -> "Schedule":
+        """One call with the mask itself."""
+        shape = vendor.legal_mask_shape(opened.shape, (sizes.batch, opened.size(1), sizes.queries, sizes.keys))
+        blocked = opened.logical_not().expand(shape).contiguous()
         return cls([Call(_ALL_TOKENS, _ALL_TOKENS, {"atten_mask": blocked, **vendor.GIVEN_MASK.options})], seen)
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, layout: str, scale: float, for_backward: bool
+        self, inputs: tuple[Tensor, ...], layout: str, scale: float, for_backward: bool
     ) -> tuple[Tensor, Tensor]:
         """The output, and each call's softmax statistics end to end, in a tensor whose size the mask cannot change."""
+        query, key, value = inputs
         out, statistics = None, [query.new_empty(0, dtype=torch.float32)]
         for call in self.calls:
             operands, heads, call_layout = call.operands(query, key, value, layout)
@@ -125,7 +145,7 @@ class Schedule:
         totals: list[Tensor | None] = [None] * 3
         for call in self.calls:
             operands, heads, call_layout = call.operands(*inputs, layout)
-            rows = (operands[0].transpose(1, 2) if call_layout == vendor.BSND else operands[0]).shape[:-1]
+            rows = (operands[0].transpose(1, 2) if call_layout == BSND else operands[0]).shape[:-1]
             size = statistics_size(operands[0])
             (row_max, row_sum), saved = saved[:size].view(2, *rows, STATISTICS_WIDTH), saved[size:]
             parts = vendor.backward_op()(

@@ -1,50 +1,42 @@
 """Fusion attention on the visible keys only, by a plan that is made from the mask's values once per call."""
 
-import operator
+import math
 
 from attnpass.errors import Declined
-from attnpass.lowering import empty_rows
-from attnpass.lowering.kernel import Attended, Kernel, Skipping
-from attnpass.lowering.npu import ops
-from attnpass.lowering.npu.operands import emit_operands, extent, heads_first, layout_of
-from attnpass.lowering.npu.reading import check_table_for_flex, read, static_window
-from attnpass.lowering.varlen.nodes import has_outline, shared_plan
+from attnpass.lowering.kernel import Attended, Choice, Kernel
+from attnpass.lowering.npu.arguments import arguments_for, emit_operands, extent, static_window
+from attnpass.lowering.npu.schedule import FusionSequences, Schedule, statistics_size
+from attnpass.lowering.varlen import Varlen
 from attnpass.masks.emit import Emitter
 from attnpass.masks.terms import leaves_in
+from attnpass.plans.inputs import check_table
+from attnpass.plans.skipping import Skipping
+from attnpass.plans.varlen.nodes import has_outline
+from attnpass.plans.varlen.plan import Planner
 from attnpass.site import Site
 
+PLANNED = Varlen("npu", Planner(FusionSequences, Schedule.of, Schedule.whole), statistics_size)
 
-def check(site: Site, requested: bool) -> None:
-    reading = read(site)
-    if reading.added is not None:
+
+def select(site: Site, requested: bool) -> Choice:
+    arguments = arguments_for(site)
+    if arguments.added is not None:
         raise Declined("A bias needs every key in its place.")
-    if static_window(site, reading.keep) is not None:
+    if static_window(site) is not None:
         raise Declined("There is no mask that needs a plan.")
-    if site.dropout:
+    if site.problem.dropout:
         raise Declined("A planned call does not keep the dropout seed for backward.")
-    if requested or has_outline(reading.keep, site.axes):
-        return
-    if not leaves_in(reading.keep):
-        raise Declined("The mask is a fixed pattern, so a look at its values is not worth a host sync.")
-    check_table_for_flex(site, extent(reading.keep, site.axes))
+    if not requested and not has_outline(arguments.keep, site.axes):
+        if not leaves_in(arguments.keep):
+            raise Declined("The mask is a fixed pattern, so a look at its values is not worth a host sync.")
+        check_table(site, math.prod(extent(arguments.keep, site.axes)))
 
+    def emit(emitter: Emitter) -> Attended:
+        return Attended(PLANNED.emit(site, emit_operands(site, arguments, emitter), arguments.layout, emitter))
 
-def emit(site: Site, emitter: Emitter) -> Attended:
-    reading, layout, call = read(site), layout_of(site), emitter.call
-    operands = emit_operands(site, emitter, layout, reading.dtype)
-    plan, seen, table = shared_plan(site, reading.keep, emitter, ops.reusable_plan)
-    results = call(ops.attend, *operands, plan, table, layout, site.scale, site.differentiable)
-    out = heads_first(call(operator.getitem, results, 0), emitter, layout)
-    if site.empty_rows == "zero" and not reading.averages_empty_rows:
-        return Attended(out)
-    return Attended(empty_rows.restored(out, seen, site, reading.averages_empty_rows, emitter))
+    return Choice(emit, Skipping.SOME, reads_mask_values=True)
 
 
 NPU_FUSION_VARLEN = Kernel(
-    "npu_fusion_varlen",
-    "Ascend's fusion attention on the visible keys only; one host sync per mask.",
-    check,
-    emit,
-    reads_mask_values=True,
-    skips=lambda site: Skipping.SOME,
+    "npu_fusion_varlen", "Ascend's fusion attention on the visible keys only; one host sync per mask.", select
 )

@@ -13,14 +13,14 @@ from torch import Tensor
 from attnpass.compat import npu
 from attnpass.masks.bounds import never_negative
 
-# The order of batch, heads (N), tokens (S) and features. TND lays the tokens of many sequences end to end.
-BNSD, BSND, TND = "BNSD", "BSND", "TND"
+TND = "TND"  # the layout that has the tokens of many sequences end to end
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_BATCH, MAX_HEADS, MAX_TOKENS, MAX_HEAD_SIZE = 2_000_000, 256, 1_000_000, 768
 MAX_SEQUENCES = 1024  # in one TND call
 FLOAT32_HEAD_SIZE_STEP = 4
 UNLIMITED = 2**31 - 1  # as pre_tockens or next_tockens
 COMPRESSED_MASK_SIZE = 2048
+LOWEST_PSE = -(2.0**100)  # swallows any score, is exact in bfloat16, and overflows nowhere in the kernel
 STATISTICS_WIDTH = 8  # the last dimension of softmax_max and softmax_sum
 ASCEND_910B, ASCEND_950 = 220, 260  # as get_soc_version() numbers them
 

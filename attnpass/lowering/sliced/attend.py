@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attnpass import compat
-from attnpass.lowering.planned import Flag, empty_heads
-from attnpass.lowering.sliced.masks import Rectangle, bias_on, kept
-from attnpass.lowering.sliced.plan import Span, spans
-from attnpass.masks.scores import SWALLOWS_SCORES
+from attnpass.lowering.planned import Flag, empty_heads, empty_rows
+from attnpass.masks.thresholds import UNBEATABLE
+from attnpass.plans.rectangles import Rectangle, bias_on, kept
+from attnpass.plans.slices import Span, spans
 
 _MOST_SCORES = 1 << 24  # in one slice that has a mask or is computed unfused
 
@@ -100,7 +100,7 @@ class Problem:
         if span.has_empty_row:
             return True
         underflow = 750 if self.query.dtype == torch.float64 else 104
-        return not (highest < SWALLOWS_SCORES or highest + 2 * self._score_reach + underflow < span.lowest_bias)
+        return not (highest < UNBEATABLE or highest + 2 * self._score_reach + underflow < span.lowest_bias)
 
     def _is_fusable(self, span: Span) -> bool:
         overwrites = self.code and not self.flags & Flag.HIDDEN_ADDS_SCORE
@@ -176,7 +176,3 @@ class Problem:
 
 def statistics_dtype(query: Tensor) -> torch.dtype:
     return torch.promote_types(query.dtype, torch.float32)
-
-
-def empty_rows(query: Tensor) -> Tensor:
-    return query.new_empty(query.shape[:3], dtype=statistics_dtype(query))

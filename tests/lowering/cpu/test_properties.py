@@ -1,0 +1,240 @@
+"""The two planned kernels, called as operators, against attention written out in float64."""
+
+import math
+import random
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from attnpass.lowering.cpu import build, ops
+from attnpass.lowering.planned import Flag
+from attnpass.lowering.sliced import ops as sliced
+from attnpass.masks.program import Opcode
+from attnpass.plans import slices
+from tests.harness import with_gradients
+
+LOWEST = torch.finfo().min
+COMPARE = {Opcode.ROW_AT_LEAST: torch.ge, Opcode.ROW_AT_MOST: torch.le, Opcode.ROW_EQUALS: torch.eq}
+
+
+@pytest.fixture(autouse=True)
+def _native_library():
+    build.load()
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)  # so that work is shared out, and unevenly
+    yield
+    torch.set_num_threads(threads)
+
+
+def strided(rng, *shape, dtype=torch.float32, tidy=False):
+    """Random values in a random layout, perhaps with gaps. A tidy one is as models have it."""
+    if tidy:
+        result = torch.randn(shape).to(dtype)
+        return rng.choice([result, result.transpose(1, 2).contiguous().transpose(1, 2)])
+    order, gap = (
+        rng.sample(range(4), 4) if rng.random() < 0.3 else rng.choice([[0, 1, 2, 3], [0, 2, 1, 3]]),
+        rng.randint(0, 1),
+    )
+    storage = torch.randn([shape[dim] + gap for dim in order]).to(dtype)
+    return storage.permute([order.index(dim) for dim in range(4)])[tuple(slice(gap, None) for _ in shape)]
+
+
+def random_program(rng, shape, depth=2):
+    """(code, operands, the dense mask that they stand for)"""
+    batch, heads = (rng.choice([1, size]) for size in shape[:2])
+    queries, keys = shape[2:]
+    if depth and rng.random() < 0.5:
+        (a, a_operands, a_mask), (b, b_operands, b_mask) = (random_program(rng, shape, depth - 1) for _ in range(2))
+        if rng.random() < 0.6:
+            return [*a, *b, Opcode.AND, 0], a_operands + b_operands, a_mask & b_mask
+        return [*a, Opcode.NOT, 0, *b, Opcode.OR, 0], a_operands + b_operands, ~a_mask | b_mask
+    if rng.random() < 0.6:
+        opcode, chunk = rng.choice(list(COMPARE)), rng.choice([1, 1, 7, 90])
+        rows = (torch.arange(queries)[:, None] + torch.randint(-20, 80, (batch, heads, 1, 1))) // chunk
+        columns = (torch.randperm(keys) if rng.random() < 0.2 else torch.arange(keys)).view(1, 1, 1, -1) // chunk
+        return [opcode, 0], [rows, columns], COMPARE[opcode](rows, columns)
+    width = rng.choice([1, 1, 5, 128])
+    table = strided(rng, batch, heads, rng.choice([1, queries]), math.ceil(keys / width)) < rng.choice([-1, 0.5, 9])
+    return [Opcode.TABLE, width], [table], table.repeat_interleave(width, 3)[..., :keys]
+
+
+@dataclass
+class Case:
+    code: list
+    operands: list
+    keep: torch.Tensor
+    scale: float
+    softcap: float
+    fill: float
+    flags: int
+
+    def native(self, q, k, v, bias, sinks):
+        plan = self._plan(ops.plan, q, k, bias)
+        numbers = self.scale, self.softcap, self.fill, 0.0, self.flags
+        out, row_max, log_sum = ops.attend_differentiable(q, k, v, bias, sinks, plan, None, *numbers)
+        return out, (row_max + log_sum).clamp_min(-500)
+
+    def sliced(self, q, k, v, bias, sinks):
+        plan = self._plan(slices.PLAN, q, k, bias)
+        numbers = self.scale, self.softcap, self.fill, self.flags, True
+        out, row_max, log_sum = sliced.attend(q, k, v, bias, sinks, plan, self.operands, self.code, *numbers)
+        return out, (row_max + log_sum).clamp_min(-500)
+
+    def _plan(self, op, q, k, bias):
+        by_distance = bool(self.flags & Flag.BIAS_BY_DISTANCE)
+        return op(self.code, self.operands, None if bias is None else bias.detach(), by_distance, q.size(2), k.size(2))
+
+    def reference(self, q, k, v, bias, sinks):
+        k, v = (x.double().repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
+        scores = q.double() @ k.mT * self.scale
+        scores = torch.tanh(scores / self.softcap) * self.softcap if self.softcap else scores
+        bias = scores.new_zeros(()) if bias is None else bias.double()
+        if self.flags & Flag.BIAS_BY_DISTANCE:
+            bias = bias[:, :, 0, torch.arange(q.size(2))[:, None] - torch.arange(k.size(2)) + k.size(2) - 1]
+        hidden = self.fill + (bias if self.flags & Flag.HIDDEN_ADDS_BIAS else 0)
+        hidden = torch.as_tensor(hidden + (scores if self.flags & Flag.HIDDEN_ADDS_SCORE else 0), dtype=torch.float64)
+        scores = torch.where(self.keep, scores + bias, hidden)
+        scores = scores.where(scores > 1.5 * LOWEST, -math.inf)  # float32 would have overflowed
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.double().expand(*scores.shape[:3], 1)], -1)
+        empty = (scores == -math.inf).all(-1, keepdim=True)
+        scores = scores.masked_fill(empty, 0)
+        out = scores.softmax(-1).masked_fill(empty, 0)[..., : k.size(2)] @ v
+        return out, scores.logsumexp(-1).masked_fill(empty[..., 0], -math.inf).clamp_min(-500)
+
+
+def random_case(seed, paired=False):
+    """`paired` gives operands that the bfloat16 dot products take."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    batch, kv_heads, group = rng.randint(1, 2), rng.randint(1, 2), rng.randint(1, 3)
+    queries, keys = (rng.choice([1, 2, 5, 16, 33, 63, 64, 65, 97, 130, 260]) for _ in range(2))
+    size, value_size = (rng.choice([1, 3, 8, 16, 20, 64, 70]) for _ in range(2))
+    dtype = rng.choice([torch.float32] * 4 + [torch.bfloat16, torch.float16])
+    if paired:
+        dtype, size, value_size = torch.bfloat16, size + size % 2, value_size + value_size % 2
+    shape = (batch, kv_heads * group, queries, keys)
+    code, operands, keep = random_program(rng, shape) if rng.random() < 0.8 else ([], [], torch.tensor(True))
+    flags = sum(
+        flag for flag in (Flag.HIDDEN_ADDS_SCORE, Flag.HIDDEN_ADDS_BIAS, Flag.TOKEN_MAJOR) if rng.random() < 0.5
+    )
+    bias, fill = None, rng.choice([-math.inf, -math.inf, LOWEST, -1500.0, -4.0])
+    if rng.random() < 0.15:
+        bias, flags = strided(rng, 1, shape[1], 1, queries + keys - 1), flags | Flag.BIAS_BY_DISTANCE
+    elif rng.random() < 0.5:
+        bias = strided(rng, *(rng.choice([1, n, n]) for n in shape)) * rng.choice([0, 1])
+        bias = bias.masked_fill(
+            torch.rand(bias.shape) < rng.choice([0, 0.3, 0.95]), rng.choice([-math.inf, LOWEST, -1500])
+        )
+    if not paired and seed % 5 == 0:
+        flags |= Flag.WIDE_OUTPUT
+    tensors = [
+        strided(rng, batch, shape[1], queries, size, dtype=dtype, tidy=paired),
+        strided(rng, batch, kv_heads, keys, size, dtype=dtype, tidy=paired),
+        strided(rng, batch, kv_heads, keys, value_size, dtype=dtype, tidy=paired),
+        bias,
+        torch.randn(1, shape[1], 1, 1) if rng.random() < 0.2 else None,
+    ]
+    case = Case([int(x) for x in code], operands, keep, size**-0.5, rng.choice([0.0, 0.0, 2.0]), fill, int(flags))
+    return case, [None if x is None else x.requires_grad_() for x in tensors]
+
+
+def assert_near(got, want, case, tensors, seed):
+    faint = case.fill == -1500 or (tensors[3] is not None and (tensors[3] == -1500).any())
+    tolerance = {torch.float32: 5e-4 if faint else 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}[tensors[0].dtype]
+    for ours, exact in zip(got, want, strict=True):
+        error = (ours.double() - exact.double()).abs().max()
+        assert error <= tolerance * max(exact.abs().max(), 3), f"seed {seed}"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "seeds", "paired"), [("native", 400, False), ("native", 120, True), ("sliced", 150, False)]
+)
+def test_outputs_and_gradients_equal_brute_force(kernel, seeds, paired):
+    for seed in range(seeds):
+        case, tensors = random_case(seed, paired)
+        (got, got_grads), (want, want_grads) = (
+            with_gradients(function, *tensors) for function in (getattr(case, kernel), case.reference)
+        )
+        assert_near((*got, *got_grads), (*want, *want_grads), case, tensors, seed)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_bad_key_reaches_only_the_queries_that_see_it(dtype, poison):
+    for bad in (30, 31, 64, 99):
+        q, k, v = (torch.randn(1, 1, 100, 8).to(dtype) for _ in range(3))
+        keep = torch.ones(1, 1, 100, 100, dtype=torch.bool).tril().triu(-20)
+        case = Case([int(Opcode.TABLE), 1], [keep], keep, 0.3, 0.0, -math.inf, 0)
+        want = case.reference(q, k, v, None, None)[0]
+        k[..., bad, 0] = v[..., bad, 3] = poison
+        got, sees = case.native(q, k, v, None, None)[0], keep[..., bad]
+        torch.testing.assert_close(got[~sees].double(), want[~sees], atol=2e-2, rtol=0)
+        assert not got[sees].isfinite().all(-1).any()
+
+
+def test_backward_is_deterministic():
+    case = Case([], [], torch.tensor(True), 0.3, 0.0, -math.inf, 0)
+    tensors = [torch.randn(1, heads, 500, 16, requires_grad=True) for heads in (4, 1, 1)]
+    first, *others = (with_gradients(case.native, *tensors, None, None)[1] for _ in range(5))
+    assert all(all(map(torch.equal, first, other)) for other in others)
+
+
+def test_fake_kernels_and_schemas_agree_with_the_real_ones():
+    for seed in range(12):
+        case, (q, k, v, bias, sinks) = random_case(seed)
+        by_distance = bool(case.flags & Flag.BIAS_BY_DISTANCE)
+        planning = case.code, case.operands, None if bias is None else bias.detach(), by_distance, q.size(2), k.size(2)
+        numbers = case.scale, case.softcap, case.fill
+        calls = {
+            ops.plan: planning,
+            slices.PLAN: planning,
+            ops.attend_differentiable: (q, k, v, bias, sinks, ops.plan(*planning), None, *numbers, 0.0, case.flags),
+            sliced.attend: (
+                q,
+                k,
+                v,
+                bias,
+                sinks,
+                slices.PLAN(*planning),
+                case.operands,
+                case.code,
+                *numbers,
+                case.flags,
+                True,
+            ),
+        }
+        for op, arguments in calls.items():
+            results = torch.library.opcheck(op, arguments, test_utils=("test_schema", "test_faketensor"))
+            assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("queries", "keys", "size"), [(512, 2048, 64), (1, 4096, 128), (200, 200, 16)])
+def test_error_is_at_most_twice_eagers(dtype, queries, keys, size):
+    q, k, v = (torch.randn(1, 2, n, size).to(dtype).requires_grad_() for n in (queries, keys, keys))
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+
+    def native(q, k, v):
+        return ops.attend_differentiable(q, k, v, None, None, None, None, size**-0.5, 0.0, -math.inf, 0.0, 0)[0]
+
+    def exact(*tensors):
+        return sdpa(*(x.double() for x in tensors))
+
+    def errors(function):
+        (out, grads), (exact_out, exact_grads) = (with_gradients(f, q, k, v) for f in (function, exact))
+        return torch.stack(
+            [(a - b).double().norm() for a, b in zip((out, *grads), (exact_out, *exact_grads), strict=True)]
+        )
+
+    assert (errors(native) <= 2 * errors(sdpa)).all()
+
+
+def test_long_strided_heads_wrap_around_the_packing_buffer():
+    q = torch.randn(1, 70, 2, 8).transpose(1, 2)
+    k, v = (torch.randn(1, 17000, 2, 8).transpose(1, 2) for _ in range(2))
+    case = Case([], [], torch.tensor(True), 0.3, 0.0, -math.inf, 0)
+    torch.testing.assert_close(
+        case.native(q, k, v, None, None)[0].double(), case.reference(q, k, v, None, None)[0], atol=1e-6, rtol=0
+    )
