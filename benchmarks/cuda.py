@@ -10,13 +10,13 @@ import statistics
 import time
 
 import torch
-from attnpass.report.sites import Report
 from tabulate import tabulate
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from tqdm import tqdm
 
+from attnpass import Report
 from attnpass.backend import Backend
 from benchmarks.timing import compiled
 

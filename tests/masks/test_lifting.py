@@ -115,6 +115,16 @@ def test_a_mask_past_the_size_budget_is_a_leaf():
     check(attend, *qkv(20), expect="cpu_flash")
 
 
+@pytest.mark.parametrize(("count", "is_leaf"), [(2, False), (40, True)])
+def test_a_concatenation_of_many_pieces_is_a_leaf(count, is_leaf):
+    def attend(q, k, v):
+        block = torch.ones(4, 4, dtype=torch.bool)
+        strips = [torch.nn.functional.pad(block, (4 * j, 4 * (count - j - 1))) for j in range(count)]
+        return sdpa(q, k, v, torch.cat(strips))
+
+    assert (check(attend, *qkv(4 * count), expect="cpu_flash").site.mask == "dense mask") == is_leaf
+
+
 def test_a_mask_that_is_also_returned_is_still_built():
     def attend(q, k, v):
         mask = torch.ones(70, 70, dtype=torch.bool).tril()
