@@ -15,7 +15,7 @@ from attnpass.site import Site
 
 
 class Flag(enum.IntFlag):
-    """csrc/ops.cpp has the same bits, but for MERGED_STATISTICS."""
+    """csrc/ops.cpp has the same bits, for those that the CPU kernel reads."""
 
     HIDDEN_ADDS_SCORE = 1
     HIDDEN_ADDS_BIAS = 2
@@ -26,9 +26,11 @@ class Flag(enum.IntFlag):
     TOKEN_MAJOR = 64  # lay the output out as [batch, query, head, feature]
     MERGED_STATISTICS = 128
     WIDE_OUTPUT = 256  # float32, whatever the operands are
+    TF32 = 512
+    MAY_BE_FULL = 1024  # if the plan hides nothing, it is worth a host sync to find that out
 
 
-def flags(site: Site, inputs: PlanInputs) -> int:
+def flags(site: Site, bias_by_distance: bool) -> int:
     mask, eager, output = site.problem.mask, site.eager, site.place.output
     # Later views expect eager's strides, and writing them at once saves a copy.
     strides = [site.hint(compat.size_expr(stride)) for stride in site.result.stride()]
@@ -36,7 +38,7 @@ def flags(site: Site, inputs: PlanInputs) -> int:
         Flag.HIDDEN_ADDS_SCORE: mask.adds_score,
         Flag.HIDDEN_ADDS_BIAS: mask.adds_bias,
         Flag.EMPTY_IS_NAN: eager.empty_rows == "nan",
-        Flag.BIAS_BY_DISTANCE: inputs.bias_by_distance,
+        Flag.BIAS_BY_DISTANCE: bias_by_distance,
         Flag.BFLOAT16_SCORES: eager.score_dtype == torch.bfloat16,
         Flag.FLOAT16_SCORES: eager.score_dtype == torch.float16,
         Flag.TOKEN_MAJOR: output.order == (0, 2, 1, 3)
@@ -57,12 +59,22 @@ def tensors(site: Site, inputs: PlanInputs, emitter: Emitter) -> list[Node | Non
     return [*(emitter.whole(x.term, x.axes) for x in site.problem.operands), inputs.bias, sinks(site, emitter)]
 
 
-def empty_heads(query: torch.Tensor, features: int, flags: int) -> torch.Tensor:
+def seed(site: Site, emitter: Emitter) -> Node | None:
+    """For dropout, from torch's random stream."""
+    return emitter.call(torch.randint, 1 << 62, (1,), device=emitter.builder.device) if site.problem.dropout else None
+
+
+def numbers(site: Site, flags: int) -> tuple[float, float, float, float, int]:
+    problem = site.problem
+    return problem.scale, problem.softcap, problem.mask.fill, problem.dropout, flags
+
+
+def empty_heads(query: torch.Tensor, features: int, flags: int, dtype: torch.dtype | None = None) -> torch.Tensor:
     """An uninitialised result, laid out as the flags say."""
     batch, heads, queries, _ = query.shape
     if flags & Flag.TOKEN_MAJOR:
-        return query.new_empty(batch, queries, heads, features).transpose(1, 2)
-    return query.new_empty(batch, heads, queries, features)
+        return query.new_empty(batch, queries, heads, features, dtype=dtype).transpose(1, 2)
+    return query.new_empty(batch, heads, queries, features, dtype=dtype)
 
 
 def empty_rows(query: torch.Tensor) -> torch.Tensor:

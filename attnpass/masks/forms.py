@@ -42,36 +42,53 @@ def padding(keep: Boolean, axes: Axes) -> tuple[Boolean, Boolean] | None:
     return algebra.all_of(test for test in tests if test not in of_queries), algebra.all_of(of_queries)
 
 
-def documents(keep: Boolean, axes: Axes) -> tuple[Term, ...] | None:
-    """For a mask that is no more than a band, padding and one set of documents: each query's first and last key,
-    the ids of the queries and of the keys, and the live keys.
-    """
+class Outline(NamedTuple):
+    """A key is visible if it lies from its query's first to its last, has its id, and passes the other conditions."""
+
+    first: Term
+    last: Term
+    query_ids: Term
+    key_ids: Term
+    others: Boolean
+
+
+def outline(keep: Boolean, axes: Axes) -> Outline:
     query, key = axes.query, axes.key
-    if axes.head in axes_in(keep):
-        return None
-    firsts, lasts, mixed, others = (list[Term]() for _ in range(4))
+    firsts, lasts, of_queries, others = (list[Term]() for _ in range(4))
+    ids = None
     for test in algebra.conjuncts(keep):
         # A band from an offset that is data may wrap around, and is still one run of keys for each query.
         behind, ahead, _ = band(algebra.unwrapped(test), query, key)
         subject = None if behind is ahead is None else getattr(overflow.exact(test, bare=False), "subject", None)
         if subject is not None and key not in axes_in(limit := subject - (key if ahead is None else -key)):
             (firsts if ahead is None else lasts).append(-limit if ahead is None else limit)
-        elif {query, key} <= axes_in(test):
-            mixed.append(overflow.separated(test, query, key))
-        else:
+        elif axes_in(test) & {query, key} == {query}:
+            of_queries.append(test)
+        elif ids is not None or (ids := _equal_ids(test, query, key)) is None:
             others.append(test)
-    query_ids = key_ids = ZERO
-    if mixed:
-        parts = algebra.summands(mixed[0].subject) if len(mixed) == 1 and isinstance(mixed[0], IsZero) else None
-        if parts is None or any({query, key} <= axes_in(part) for part in parts):
-            return None
-        key_ids = sympy.Add(*(part for part in parts if key in axes_in(part)))
-        query_ids = algebra.expanded(key_ids - mixed[0].subject)
-    live_keys = algebra.all_of(test for test in others if query not in axes_in(test))
-    live_queries = algebra.all_of(test for test in others if query in axes_in(test))
     first = functools.reduce(algebra.maximum, firsts) if firsts else ZERO
     last = functools.reduce(algebra.minimum, lasts) if lasts else key.size - 1
-    return first, algebra.where(live_queries, last, sympy.S.NegativeOne), query_ids, key_ids, live_keys
+    last = algebra.where(algebra.all_of(of_queries), last, sympy.S.NegativeOne)
+    return Outline(first, last, *(ids or (ZERO, ZERO)), algebra.all_of(others))
+
+
+def _equal_ids(test: Boolean, query: Axis, key: Axis) -> tuple[Term, Term] | None:
+    """The two sides, if the test is that a value of the query equals one of the key."""
+    if not {query, key} <= axes_in(test) or not isinstance(test := overflow.separated(test, query, key), IsZero):
+        return None
+    parts = algebra.summands(test.subject)
+    if any({query, key} <= axes_in(part) for part in parts):
+        return None
+    key_ids = sympy.Add(*(part for part in parts if key in axes_in(part)))
+    return algebra.expanded(key_ids - test.subject), key_ids
+
+
+def documents(keep: Boolean, axes: Axes) -> Outline | None:
+    """For a mask that is no more than a band, padding and one set of documents. `others` then gives the live keys."""
+    if axes.head in axes_in(keep):
+        return None
+    found = outline(keep, axes)
+    return None if axes.query in axes_in(found.others) else found
 
 
 def sure_keys(keep: Boolean, axes: Axes) -> list[sympy.Expr]:

@@ -58,14 +58,16 @@ class Mask:
             if self.keep is TRUE and (self.bias is None or _is_zero(shown)):
                 bias = self.bias if _is_zero(shown) else shown
                 return Mask(keep, bias, fill, adds_score=True, adds_bias=_is_zero(shown))
+        # Beside -inf a bias changes nothing. Eager may not have added it there, so no NaN may flow back to it.
+        adds_bias = self.keep is TRUE or self.fill != -math.inf
         if self.bias is None:
-            return replace(self, bias=term, adds_bias=True)
+            return replace(self, bias=term, adds_bias=adds_bias)
         if _is_zero(term):
             return self
         earlier = self.bias
         if not self.adds_bias and self.fill != -math.inf:
             earlier = alg.where(self.keep, earlier, Const(0, float_dtype(earlier)))
-        return replace(self, bias=arithmetic(aten.add.Tensor, _widened(earlier), term), adds_bias=True)
+        return replace(self, bias=arithmetic(aten.add.Tensor, _widened(earlier), term), adds_bias=adds_bias)
 
     def mapped(self, change: Callable[[Term], Term], dtype: torch.dtype) -> "Mask":
         """With a scaling or a cast applied to the fill and the bias."""

@@ -1,5 +1,7 @@
 """How low a fill or a bias must be to mean each thing. No other Python file has such a number."""
 
+# A score this far below its row's highest has a weight of zero in float32.
+UNDERFLOW = 104.0
 # Above this a fill is within reach of ordinary scores, which the report warns of.
 LEAVES_WEIGHT = -20.0
 # An added value below this is a mask's fill and not a bias. Either reading is exact; this one is faster.

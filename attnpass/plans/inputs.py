@@ -1,6 +1,7 @@
 """A site's mask as the inputs of a plan operator: a program, its operands and a bias."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +22,11 @@ MAX_NEW_TABLE = 1 << 26
 _MAX_PROGRAM_DEPTH = 32  # kMaxDepth in csrc/plan.h
 
 
+def planes(tensors: Sequence[torch.Tensor], dimensions: int = 2) -> list[int]:
+    """The leading sizes to which a plan's inputs broadcast."""
+    return [next((x.size(d) for x in tensors if compat.size_expr(x.size(d)) != 1), 1) for d in range(dimensions)]
+
+
 def check_table(site: Site, elements: Term) -> None:
     if not site.eager.builds_mask and site.hint(elements) > MAX_NEW_TABLE:
         raise Declined("A mod would have to be evaluated into a large query x key tensor.")
@@ -38,13 +44,14 @@ def check_plannable(site: Site, requested: bool) -> None:
     # Inductor's flex kernel, which would take the site instead, may have neither statistics nor gradients.
     if site.eager.builds_mask or requested or site.problem.wants_statistics or site.differentiable:
         return
-    bias = _bias(site)
+    bias = bias_of(site)
     dense = bias is not None and {query, key} <= axes_in(bias[0]) and not is_view(bias[0], query, key)
     for table in program.computed_tables + ([bias[0]] if bias and dense else []):
         check_table(site, math.prod(axis.size for axis in axes_in(table)))
 
 
-def _bias(site: Site) -> tuple[Term, tuple[Axis, ...]] | None:
+def bias_of(site: Site) -> tuple[Term, tuple[Axis, ...]] | None:
+    """With its axes. The last is the key, or the distance from the query."""
     bias, axes = site.problem.reading.stored_bias, site.axes
     if bias is None:
         return None
@@ -66,7 +73,7 @@ class PlanInputs:
         program = Program.of(site.problem.whole_mask.keep, axes.query, axes.key)
         operands = tuple(emitter.tensor(term, (*axes[:3], columns)) for term, columns in program.operands)
         code = tuple(map(int, program.code))
-        if (bias := _bias(site)) is None:
+        if (bias := bias_of(site)) is None:
             return cls(code, operands, None, False)
         node = emitter.tensor(*bias)
         if example(node).dtype == torch.float64 != site.problem.dtype:

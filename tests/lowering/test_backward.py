@@ -173,3 +173,15 @@ def test_create_graph_alone_gives_the_first_derivative(kernel):
     ours, eagers = (torch.autograd.grad(f(*inputs).sum(), inputs, create_graph=True) for f in (compiled, causal))
     assert_same(ours, eagers)
     assert compiled.site.kernel == kernel
+
+
+@pytest.mark.parametrize("kernel", ["cpu_flash", "sliced_sdpa"])
+def test_an_empty_rows_nan_stays_out_of_a_bias_that_was_never_added(kernel):
+    def attend(q, k, v, bias, keep):
+        return (q @ k.mT + torch.where(keep, bias, -torch.inf)).softmax(-1) @ v
+
+    keep = torch.ones(70, 70, dtype=torch.bool).tril(-1)
+    compiled = Compiled(attend, kernels=[kernel])
+    _, gradients = with_gradients(compiled, *qkv(), torch.randn(70, 70, requires_grad=True), keep)
+    assert compiled.site.kernel == kernel
+    assert not gradients[0][~keep].any()

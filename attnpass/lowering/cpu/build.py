@@ -20,6 +20,7 @@ from filelock import FileLock
 
 from attnpass import compat
 from attnpass.errors import AttnpassWarning, Declined
+from attnpass.lowering.cache import cache_folder
 
 SOURCES = Path(__file__).with_name("csrc")
 # torch's own choice, so ATEN_CPU_CAPABILITY narrows ours too. Other processors get 128-bit vectors.
@@ -29,12 +30,6 @@ _VECTOR_FLAGS = {
 }
 _ROOM_TO_BUILD = 16 << 20  # bytes; a build that fails with less is put down to the disk
 _loading = threading.Lock()
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("ATTNPASS_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "attnpass"
 
 
 def _processor_flags() -> list[str]:

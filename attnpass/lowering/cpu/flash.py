@@ -45,13 +45,12 @@ def _emit(site: Site, emitter: Emitter) -> Attended:
     problem, call, inputs = site.problem, emitter.call, PlanInputs.of(site, emitter)
     op = ops.reusable_plan if site.hint(site.axes.query.size * site.axes.key.size) >= MIN_SCORES_TO_REUSE else ops.plan
     plan = inputs.plan(op, site, emitter) if inputs.code or inputs.bias else None
-    seed = call(torch.randint, 1 << 62, (1,), device="cpu") if problem.dropout else None
     # Backward reads the output, whose rounding shows in the gradients. Only eager's fused kernel does the same.
     wide = site.differentiable and problem.dtype.itemsize == 2 and not site.eager.merged_statistics
-    flags = planned.flags(site, inputs) | (planned.Flag.WIDE_OUTPUT.value if wide else 0)
-    numbers = problem.scale, problem.softcap, problem.mask.fill, problem.dropout, flags
+    flags = planned.flags(site, inputs.bias_by_distance) | (planned.Flag.WIDE_OUTPUT.value if wide else 0)
+    tensors = *planned.tensors(site, inputs, emitter), plan, planned.seed(site, emitter)
     attend = ops.attend_differentiable if site.differentiable else ops.attend
-    return planned.attended(site, emitter, call(attend, *planned.tensors(site, inputs, emitter), plan, seed, *numbers))
+    return planned.attended(site, emitter, call(attend, *tensors, *planned.numbers(site, flags)))
 
 
 CPU_FLASH = Kernel("cpu_flash", "Flash attention in C++ that visits only the visible keys.", select)

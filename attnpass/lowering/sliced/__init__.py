@@ -30,7 +30,7 @@ def select(site: Site, requested: bool) -> Choice:
             problem.scale,
             problem.softcap,
             problem.mask.fill,
-            planned.flags(site, inputs),
+            planned.flags(site, inputs.bias_by_distance),
             problem.wants_statistics,
         )
         results = emitter.call(ops.attend, *tensors, list(inputs.operands), list(inputs.code), *numbers)

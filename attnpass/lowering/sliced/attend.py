@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attnpass import compat
 from attnpass.lowering.planned import Flag, empty_heads, empty_rows
-from attnpass.masks.thresholds import UNBEATABLE
+from attnpass.masks.thresholds import UNBEATABLE, UNDERFLOW
 from attnpass.plans.rectangles import Rectangle, bias_on, kept
 from attnpass.plans.slices import Span, spans
 
@@ -99,7 +99,7 @@ class Problem:
             return bool(span.has_empty_row and self.flags & Flag.EMPTY_IS_NAN)
         if span.has_empty_row:
             return True
-        underflow = 750 if self.query.dtype == torch.float64 else 104
+        underflow = 750 if self.query.dtype == torch.float64 else UNDERFLOW
         return not (highest < UNBEATABLE or highest + 2 * self._score_reach + underflow < span.lowest_bias)
 
     def _is_fusable(self, span: Span) -> bool:

@@ -1,4 +1,4 @@
-"""The differential fuzzer for the CUDA kernels, on CPU tensors: python -m tests.lowering.cuda.fuzz --minutes 5"""
+"""The fuzzer for the CUDA kernels, on CPU tensors: TRITON_INTERPRET=1 python -m tests.lowering.cuda.fuzz"""
 
 import contextlib
 import random
@@ -34,7 +34,7 @@ SEQUENCE_TESTS = [
 def write_program(seed):
     """The general fuzzer's program for a CUDA kernel. Few of those fall into sequences, so some get another mask."""
     rng, program = random.Random(seed), programs.write_program(seed)
-    kernel = rng.choice(["flex", "flex", "varlen", "sdpa"])
+    kernel = rng.choice(["gpu_flash", "flex", "varlen", "sdpa"])
     if kernel == "varlen" or rng.random() < 0.15:
         keep = " & ".join(f"({test})" for test in rng.sample(SEQUENCE_TESTS, rng.randint(1, 3)))
         fill = rng.choice(["float('-inf')", "torch.finfo(dtype).min"])

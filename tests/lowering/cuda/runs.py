@@ -23,7 +23,7 @@ def moved(values, to=DEVICE):
 class OnCuda(Compiled):
     def __init__(self, function, kernel=None, **options):
         # A GPU takes the default path. Without one, Inductor would write kernels for the CPU.
-        defaults = {"compiler": None if ON_GPU else "eager", "target": "cuda", "kernels": [kernel] * bool(kernel)}
+        defaults = {"compiler": None if ON_GPU else "eager", "target": "cuda", "kernels": [kernel or "sdpa"]}
         super().__init__(function, **defaults | options)
         self.eager, self.kernel = function, kernel or "sdpa"
 

@@ -12,7 +12,7 @@ from tests.support import conformance
 class TestCuda(conformance.Conformance):
     device, compiler = DEVICE, None if ON_GPU else "eager"
 
-    @pytest.fixture(params=["flex", "varlen"])
+    @pytest.fixture(params=["gpu_flash", "flex", "varlen"])
     def kernel(self, request, monkeypatch):
         if request.param == "varlen" and ON_GPU:
             pytest.skip("The suite runs in float32, which only the reference of the flash kernel takes.")

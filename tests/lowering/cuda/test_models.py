@@ -35,6 +35,6 @@ def test_in_bfloat16_our_error_is_at_most_twice_eagers(name, kernel):
 @torch.no_grad()
 def test_sdpa_declines_a_learned_bias_in_bfloat16(name):
     model, inputs = CASES[name]()
-    report = attnpass.explain(model.bfloat16(), target="cuda")(**inputs)
-    assert report.sites[0].kernel is None
+    report = attnpass.explain(model.bfloat16(), target="cuda", kernels=["sdpa"])(**inputs)
+    assert report.sites[0].kernel == "gpu_flash"
     assert any(reason.startswith("sdpa:") and "rounds away" in reason for reason in report.sites[0].declined)

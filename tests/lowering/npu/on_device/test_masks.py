@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from attnpass.lowering.npu import ops
+from attnpass.lowering.npu.varlen import PLANNED
 from tests.harness import assert_same, padding, qkv, with_gradients
 from tests.lowering.npu.on_device.runs import COMPRESSED_BYTES, OnDevice, Run, indices, moved
 from tests.lowering.npu.stand_in import vendor
@@ -181,7 +181,7 @@ def test_a_schedule_lives_as_long_as_its_plan_and_can_be_made_again():
     def with_copies_saved(*args):
         with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
             out = compiled(*args)
-        assert not ops._planner._schedules
+        assert not PLANNED.planner._schedules
         return out
 
     assert_same(

@@ -1,0 +1,79 @@
+"""Compiles gpu_flash for a GPU that is not there: python -m tests.lowering.cuda.flash.build 90 [VARIANT ...]
+
+It prints a line of JSON for each kernel, with its registers, spilled bytes and shared memory. Nothing runs.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from attnpass.lowering.cuda.flash import trials
+from attnpass.lowering.cuda.flash.variant import Bias, Variant
+from attnpass.lowering.cuda.flash.verdict import Tuning
+from attnpass.lowering.planned import Flag
+
+SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}  # for one block
+HAND_WRITTEN = int(Flag.HIDDEN_ADDS_SCORE | Flag.HIDDEN_ADDS_BIAS | Flag.EMPTY_IS_NAN | Flag.WIDE_OUTPUT)
+COMMON = {"64": Variant(torch.bfloat16, 64, 64), "128": Variant(torch.bfloat16, 128, 128)}
+VARIANTS = COMMON | {
+    "everything": Variant(
+        torch.bfloat16, 128, 128, HAND_WRITTEN | Flag.BFLOAT16_SCORES.value, int(Bias.DENSE), torch.float32, *[True] * 4
+    ),
+    "256": Variant(torch.float16, 256, 256, caps=True),
+    "72 with a key bias": Variant(torch.float16, 72, 72, 0, int(Bias.BY_KEY), torch.float16),
+    "relative bias": Variant(torch.bfloat16, 64, 64, int(Flag.BIAS_BY_DISTANCE), int(Bias.BY_DISTANCE), torch.bfloat16),
+    "float32": Variant(torch.float32, 64, 64),
+    "tf32": Variant(torch.float32, 256, 256, int(Flag.TF32)),
+}
+
+
+def pretend_gpu(architecture, report):
+    """From here on a launch only compiles, and hands each new kernel to `report`."""
+
+    class Driver:
+        get_current_device = get_current_stream = staticmethod(lambda *_: 0)
+        get_current_target = staticmethod(lambda: GPUTarget("cuda", architecture, 32))
+
+    seen, run = set(), triton.JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            report(kernel)
+
+    triton.runtime.driver.set_active(Driver())
+    triton.JITFunction.run = compile_only
+
+
+def usage(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, spilled = (int(re.search(rf"{name}:(\d+)", text)[1]) for name in ("REG", "STACK"))
+    return {"kernel": kernel.name, "registers": registers, "spilled": spilled, "shared": kernel.metadata.shared}
+
+
+def main(architecture, names):
+    pretend_gpu(architecture, lambda kernel: print(json.dumps({"variant": name, **usage(kernel)}), flush=True))
+    for name in names:
+        # Other lengths, masks and groups must not compile anything again.
+        for queries, keys, dense, group in (
+            (256, 256, False, 1),
+            (333, 801, True, 2),
+            (1, 64, False, 1),
+            (5, 999, True, 2),
+        ):
+            trial = trials.hard_case(VARIANTS[name], True, torch.device("cpu"), queries, keys, dense, group)
+            trial.ours(Tuning.default(VARIANTS[name]).tilings, trial.plan())
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2:] or VARIANTS)
