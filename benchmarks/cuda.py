@@ -98,10 +98,10 @@ def rows_for(problem):
     inductor = problem.program("inductor")
     want, stock = inductor().detach(), problem.milliseconds(inductor)
     hand = {name: problem.milliseconds(call) for name, call in problem.by_hand().items()}
-    asked = {"causal": ["sdpa"], "all ones": ["varlen"], "half of the keys": ["varlen"]}
-    for kernel in asked.get(problem.name, ["flex", "varlen"]):
+    also = {"causal": ["gpu_flash"], "all ones": ["varlen"], "half of the keys": ["varlen"]}
+    for kernel in [None, *also.get(problem.name, ["flex", "varlen"])]:
         report = Report()
-        call = problem.program(Backend(report), options={"target": "cuda", "kernels": [kernel]})
+        call = problem.program(Backend(report), options={"target": "cuda", "kernels": [kernel] * bool(kernel)})
         torch.testing.assert_close(call().detach(), want, atol=5e-2, rtol=5e-2)
         for step, ours in enumerate(problem.milliseconds(call)):
             best = min(hand, key=lambda name: hand[name][step])
@@ -109,7 +109,7 @@ def rows_for(problem):
                 "mask": problem.name,
                 "tokens": problem.length,
                 "pass": ("forward", "forward + backward")[step],
-                "kernel": report.sites[0].kernel,
+                "kernel": report.sites[0].kernel + " (default)" * (kernel is None),
                 "attnpass ms": ours,
                 "Inductor ms": stock[step],
                 "best by hand": best,
@@ -121,7 +121,7 @@ def rows_for(problem):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[8192, 32768])
+    parser.add_argument("--tokens", type=int, nargs="+", default=[2048, 8192, 32768])
     parser.add_argument("--heads", type=int, default=16)
     parser.add_argument("--head-size", type=int, default=128)
     parser.add_argument("--masks", nargs="+", choices=MASKS, default=list(MASKS))

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 
+import attnpass
 from tests.harness import Compiled, assert_same, with_gradients
 
 ON_GPU = torch.cuda.is_available()
@@ -39,10 +40,9 @@ class OnCuda(Compiled):
 
 def refusal(function, kernel, *args):
     """Why the kernel does not take the function's one site, although it is asked for."""
-    compiled = OnCuda(function, kernel, strict=False)
-    compiled(*moved(args))
-    assert compiled.site.kernel != kernel
-    return next(reason for reason in compiled.site.declined if reason.startswith(f"{kernel}: "))
+    (site,) = attnpass.explain(function, target="cuda", kernels=[kernel])(*moved(args)).sites
+    assert site.kernel != kernel
+    return next(reason for reason in site.declined if reason.startswith(f"{kernel}: "))
 
 
 def indices(query, key):

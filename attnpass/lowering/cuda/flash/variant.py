@@ -95,10 +95,10 @@ def candidates(variant: Variant) -> tuple[list[Tiling], list[Tiling], list[Tilin
         small = [Tiling(32, 32, 4, 1)]
         return [Tiling(64, 32, 8, 2), *small], [Tiling(64, 32, 8, 1), *small], [Tiling(32, 32, 8, 1)]
     stages = 2 if variant.bias >= Bias.BY_DISTANCE else 3
-    wide, narrow, small = Tiling(128, 64, 8, stages), Tiling(128, 32, 8, stages), Tiling(64, 32, 4, 2)
+    wide, narrow, least = Tiling(128, 64, 8, stages), Tiling(128, 32, 8, stages), Tiling(64, 32, 4, 2)
     if variant.row_bytes == 256:
-        return [narrow, wide, small], [narrow, wide, small], [Tiling(64, 32, 8, stages), narrow, small]
-    return [wide, Tiling(64, 64, 4, stages), small], [narrow, wide, small], [narrow, wide, small]
+        return [narrow, wide, least], [narrow, wide, least], [Tiling(64, 32, 8, stages), narrow, least]
+    return [wide, Tiling(64, 64, 4, stages), least], [narrow, wide, least], [narrow, wide, least]
 
 
 def for_few_queries(variant: Variant) -> Tiling:

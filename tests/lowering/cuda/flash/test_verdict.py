@@ -69,17 +69,17 @@ def test_the_timing_says_from_which_size_it_pays(ours, pays_from):
         assert in_a_new_process().pays_from == pays_from
 
 
-def test_a_wrong_kernel_gives_one_warning_and_is_declined():
+def test_a_wrong_kernel_gives_one_warning_and_is_declined(monkeypatch):
     right = trials.Trial.ours
-    with mock.patch.object(trials.Trial, "ours", lambda *args: [x.roll(1, 2) for x in right(*args)]):
-        with pytest.warns(attnpass.AttnpassWarning, match="is off by"), pytest.raises(attnpass.Declined):
-            in_a_new_process()
+    monkeypatch.setattr(trials.Trial, "ours", lambda *args: [x.roll(1, 2) for x in right(*args)])
+    with pytest.warns(attnpass.AttnpassWarning, match="is off by"), pytest.raises(attnpass.Declined):
+        in_a_new_process()
     with pytest.raises(attnpass.Declined, match="failed its check"):
         in_a_new_process()
 
 
-def test_a_kernel_that_does_not_build_is_tried_again_by_the_next_process(tmp_path):
-    with mock.patch.object(trials.Trial, "ours", side_effect=RuntimeError("no C compiler")):
-        with pytest.warns(attnpass.AttnpassWarning, match="no C compiler"), pytest.raises(attnpass.Declined):
-            in_a_new_process()
+def test_a_kernel_that_does_not_build_is_tried_again_by_the_next_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(trials.Trial, "ours", mock.Mock(side_effect=RuntimeError("no C compiler")))
+    with pytest.warns(attnpass.AttnpassWarning, match="no C compiler"), pytest.raises(attnpass.Declined):
+        in_a_new_process()
     assert not list(tmp_path.iterdir())
