@@ -41,13 +41,14 @@ class Backend:
         name = settings.compiler or ("eager" if self._previews else target.default_compiler())
         compiler = next_compiler(settings, mode, target, name)
         compat.recompile_unless(lambda: config.in_force() == in_force, "attnpass settings are unchanged")
-        self._captures_device_graphs |= compat.captures_device_graphs(compiler)
+        captures = compat.captures_device_graphs(compiler)
+        self._captures_device_graphs |= captures
 
         with compat.unseen_by_user():
             dump = None if settings.dump_dir is None else Dump(settings.dump_dir, graph)
             probe = Probe(draws=dump is not None) if dump or self._previews else None
             original = graph if dump is None else stages.copy_of(graph)
-            pipeline = Pipeline(graph, settings, name, self._previews, probe, notes=notes())
+            pipeline = Pipeline(graph, settings, name, self._previews, probe, notes=notes(), captures_graphs=captures)
             report = Report(pipeline.run(), graphs=1, notes=list(dict.fromkeys(pipeline.notes)))
             if dump is not None:
                 between = stages.between(original, report.sites, settings, name, target)

@@ -15,7 +15,7 @@ from attnpass.masks import algebra, forms
 from attnpass.masks.lift import Lifter
 from attnpass.masks.reading import Reading
 from attnpass.masks.scores import Mask
-from attnpass.masks.terms import Axes, Axis, Term
+from attnpass.masks.terms import TRUE, Axes, Axis, Term
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Problem:
     dropout: float = 0.0
     wants_statistics: bool = False  # each row's log-sum-exp or maximum is a result too
     may_be_full: bool = False  # the mask's values may turn out to hide nothing
+    read_rows: Term = TRUE  # a test of batch and query. Outside it, any finite result will do.
     unexpressed: str = ""  # why `mask` is not the whole truth, so that only the original call can run
 
     @property
@@ -119,6 +120,8 @@ class Destination:
     target: str = ""
     compiler: str = ""
     is_preview: bool = False  # the tensors are on another device, and a kernel is only chosen
+    captures_graphs: bool = False
+    is_edited: bool = False  # a user's pass may yet change the masks
 
 
 @dataclass(frozen=True)

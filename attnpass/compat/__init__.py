@@ -119,6 +119,24 @@ def depends_on_data(tensor: torch.Tensor) -> bool:
     return bool(free_unbacked_symbols(tensor))
 
 
+def new_size(like: torch.Tensor) -> torch.SymInt:
+    """In a fake kernel: a positive size that depends on data. torch's own way needs a setting that is fixed by now."""
+    from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size
+
+    fake: Any = like
+    size: torch.SymInt = fake.fake_mode.shape_env.create_unbacked_symint()
+    _constrain_range_for_size(size, min=1)
+    return size
+
+
+def bind_new_sizes(node: torch.fx.Node) -> None:
+    """Record that this node's results bring in the sizes from `new_size`, as Dynamo does for its own nodes."""
+    from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
+
+    value = node.meta["example_value"]
+    node.meta["unbacked_bindings"] = compute_unbacked_bindings(tree_leaves(value)[0].fake_mode.shape_env, value)
+
+
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether vmap, grad or another torch.func transform wraps the tensor."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)

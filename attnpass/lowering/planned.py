@@ -2,14 +2,17 @@
 
 import enum
 import operator
+from dataclasses import replace
 
 import torch
 from torch.fx import Node
 
 from attnpass import compat
 from attnpass.lowering.kernel import Attended
-from attnpass.masks import pointwise
+from attnpass.masks import algebra, pointwise
 from attnpass.masks.emit import Emitter
+from attnpass.masks.reading import Fill
+from attnpass.masks.terms import TRUE
 from attnpass.plans.inputs import PlanInputs
 from attnpass.site import Site
 
@@ -28,6 +31,19 @@ class Flag(enum.IntFlag):
     WIDE_OUTPUT = 256  # float32, whatever the operands are
     TF32 = 512
     MAY_BE_FULL = 1024  # if the plan hides nothing, it is worth a host sync to find that out
+
+
+def without_unread_rows(site: Site) -> Site:
+    """The site with no key for the queries that nothing reads, if such empty rows are cheap and harmless."""
+    problem, hides = site.problem, site.problem.reading.fill is Fill.HIDES
+    if site.differentiable or problem.dropout:
+        is_harmless = hides and site.eager.empty_rows == "zero"
+    else:
+        is_harmless = hides or problem.reading.fill is Fill.WEIGHTLESS
+    if problem.read_rows is TRUE or not is_harmless:
+        return site
+    mask = problem.reading.mask if problem.mask.keep is TRUE and not problem.causal else problem.mask
+    return site.with_problem(mask=replace(mask, keep=algebra.all_of([mask.keep, problem.read_rows])))
 
 
 def flags(site: Site, bias_by_distance: bool) -> int:

@@ -8,7 +8,7 @@ from sympy.logic.boolalg import Boolean
 
 from attnpass.masks import algebra, overflow
 from attnpass.masks.bounds import within
-from attnpass.masks.terms import TRUE, ZERO, Axes, Axis, IsZero, NonNegative, Term, axes_in
+from attnpass.masks.terms import TRUE, ZERO, Axes, Axis, IsZero, NonNegative, Term, axes_in, leaves_in
 
 
 class Band(NamedTuple):
@@ -40,6 +40,12 @@ def padding(keep: Boolean, axes: Axes) -> tuple[Boolean, Boolean] | None:
         return None
     of_queries = [test for test in tests if axes.query in axes_in(test)]
     return algebra.all_of(test for test in tests if test not in of_queries), algebra.all_of(of_queries)
+
+
+def key_padding(keep: Boolean, axes: Axes) -> Boolean:
+    """The conditions that read data and hide a key from all queries alike."""
+    tests = (test for test in algebra.conjuncts(keep) if leaves_in(test))
+    return algebra.all_of(test for test in tests if axes_in(test) & {axes.query, axes.key} == {axes.key})
 
 
 class Outline(NamedTuple):

@@ -16,6 +16,8 @@ from attnpass.passes import (
     drop_full_mask,
     logical_not,
     skip_padded_queries,
+    skip_padded_tokens,
+    skip_unread_tokens,
     undo_repeat_kv,
 )
 from attnpass.passes.outcome import Outcome
@@ -51,6 +53,8 @@ def _pass_in(module: ModuleType) -> Pass:
 # In the order in which they run: first the graph passes, then the site passes.
 _MODULES = (
     logical_not,
+    skip_padded_tokens,
+    skip_unread_tokens,
     skip_padded_queries,
     drop_full_mask,
     causal_flag,

@@ -22,7 +22,7 @@ from attnpass.lowering.kernel import Choice
 from attnpass.lowering.splice import splice
 from attnpass.masks.describe import describe
 from attnpass.masks.lift import Lifter
-from attnpass.passes import PASSES, GraphPass, SitePass
+from attnpass.passes import BUILT_IN, PASSES, GraphPass, SitePass
 from attnpass.report import facts
 from attnpass.report.probe import Lowered, Probe
 from attnpass.report.records import SiteReport
@@ -58,11 +58,14 @@ class Pipeline:
     warns: bool = True
     modes: Modes | None = None  # in which a subgraph is called
     notes: list[str] = field(default_factory=list)  # for the report; subgraphs add to the same list
+    captures_graphs: bool = False
 
     def __post_init__(self) -> None:
         self._useless: set[Node] = set()
         self._lowered: list[Lowered] = []
         self._graph_rewrites: dict[Node, list[str]] = {}  # by anchor
+        self._read_rows: dict[Node, Node] = {}
+        self._packable: dict[Node, float] = {}
 
     def run(self) -> list[SiteReport]:
         try:
@@ -144,7 +147,13 @@ class Pipeline:
         target = self.config.target or device
         if target != device:  # where eager would not have had the CPU's kernel
             site = replace(site, eager=replace(site.eager, merged_statistics=False))
-        return site.with_place(destination=Destination(target, self.compiler, self.previews and target != device))
+        if (read := self._read_rows.get(site.place.anchor)) is not None:
+            rows = self._lifter.opaque(read, site.place.anchor).at((site.axes.batch.value, site.axes.query.value))
+            site = site.with_problem(read_rows=rows)
+        is_preview, is_edited = self.previews and target != device, not set(self.config.pass_names) <= set(BUILT_IN)
+        return site.with_place(
+            destination=Destination(target, self.compiler, is_preview, self.captures_graphs, is_edited)
+        )
 
     def _run_graph_passes(self, found: list[_Found]) -> list[_Found]:
         for step in map(PASSES.__getitem__, self.config.pass_names):
@@ -155,6 +164,8 @@ class Pipeline:
                 with self._guarding(f"the pass {step.name}"):
                     outcome = step.rewrite(sites, self._builder)
                 self.notes += outcome.notes
+                self._read_rows |= outcome.read_rows
+                self._packable |= outcome.packable
                 for anchor in outcome.rewritten:
                     self._graph_rewrites.setdefault(anchor, []).append(step.name)
                 if outcome.rewritten:
@@ -178,6 +189,7 @@ class Pipeline:
         site, anchor = found.site, found.anchor
         report = SiteReport(Source.of(anchor), anchor.meta.get(modules.OPENED_FROM, found.spelling), "not analysed")
         report.rewrites = list(self._graph_rewrites.get(anchor, ()))
+        report.packable = self._packable.get(anchor, 0.0)
         if isinstance(site, Refusal):
             report.declined.append(site.reason)
         else:

@@ -71,6 +71,7 @@ class Group:
             ("proven", ", ".join(site.proven)),
             ("checked", "; ".join(site.checked)),
             ("tiles", self._tile_counts() or (site.unmeasured and f"Not measured. {site.unmeasured}")),
+            ("advice", site.advice),
             *(("declined", reason) for reason in declined),
         ]
         return [(label, text) for label, text in notes if text]

@@ -18,8 +18,9 @@ from attnpass.graph.flex import FlexCall
 from attnpass.graph.index import GraphIndex
 from attnpass.graph.nodes import name_of, submodule
 from attnpass.graph.replay import Replay, Watch
+from attnpass.masks import forms
 from attnpass.masks.evaluate import Values
-from attnpass.masks.terms import Axis, is_size, leaves_in, symbols_in
+from attnpass.masks.terms import TRUE, Axis, is_size, leaves_in, symbols_in
 from attnpass.plans.skipping import Skipping
 from attnpass.report.measure import BlockLists, Measurement, Subject, measure
 from attnpass.report.records import SiteReport
@@ -93,6 +94,7 @@ class Probe:
             values = Values(dict(zip(leaves, tensors, strict=True)), dict(zip(symbols, sizes, strict=True)), {})
             try:
                 result = self._measured(subject, values, lists and BlockLists(*lists))
+                report.padding = _padded_share(site, values) if report.packable else None
             except Exception as error:
                 refuse(f"Evaluating the mask failed ({type(error).__name__}: {error}).")
                 return
@@ -135,6 +137,14 @@ class Probe:
             operands = compat.tree_leaves(caller.args)[-replay.arity :]
             taken = (caller.args[0], position == 0) if name == "cond" else (True, True)
             yield Watch(caller, ({n: operands[n] for n in replay.inputs}, taken), _entering(replay), replay.refuse)
+
+
+def _padded_share(site: Site, values: Values) -> float | None:
+    if (is_real := forms.key_padding(site.problem.mask.keep, site.axes)) is TRUE:
+        return None
+    axes = site.axes.batch, site.axes.head, site.axes.key
+    indices = torch.meshgrid(*(torch.arange(values.size(axis.size), device="cpu") for axis in axes), indexing="ij")
+    return 1 - float(values.at(dict(zip(axes, indices, strict=True))).of(is_real).float().mean())
 
 
 def _entering(replay: Replay) -> Callable[[Any], None]:

@@ -49,12 +49,28 @@ class SiteReport:
     warnings: list[str] = field(default_factory=list)
     tiles: Tiles | None = None
     unmeasured: str = ""  # why a run gave no tiles
+    packable: float = 0.0  # the share of the graph's linear work from which `skip_padded_tokens` would take padding
+    padding: float | None = None  # the share of the tokens, measured if that is so
     pictures: list[Picture] = field(default_factory=list, repr=False)
 
     @property
     def skipped(self) -> float | None:
         """The share of tiles that the kernel skips on the measured inputs."""
         return None if self.tiles is None or self.tiles.skipped is None else self.tiles.skipped / self.tiles.total
+
+    @property
+    def advice(self) -> str:
+        if not self.packable or self.padding == 0:
+            return ""
+        saving = (
+            f"the padded tokens in {self.packable:.0%}"
+            if self.padding is None
+            else f"{self.packable * self.padding:.0%}"
+        )
+        return (
+            'Padded tokens are computed because the graph returns them. With passes=["default", "skip_padded_tokens"] '
+            f"they become zeros, which saves {saving} of the linear layers' work."
+        )
 
     def to_dict(self) -> dict[str, Any]:
         tiles = self.tiles and {**asdict(self.tiles), "size": [*self.tiles.size], "total": self.tiles.total}
@@ -69,6 +85,7 @@ class SiteReport:
             "proven": [*self.proven],
             "checked": [*self.checked],
             "warnings": [*self.warnings],
+            "advice": self.advice,
             "skipped": self.skipped,
             "tiles": tiles,
             "unmeasured": self.unmeasured,

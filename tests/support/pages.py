@@ -61,8 +61,12 @@ def check_pass_section(name, device="cpu", **options):
     given = dict(zip(inspect.signature(attend).parameters, (x.to(device) for x in inputs), strict=True))
 
     def show(label, graph, names):
+        if name.endswith("_tokens"):
+            (layer,) = graph.graph.find_nodes(op="call_function", target=torch.nn.functional.linear)
+            shape = re.sub(r"u\d+", "live", str(tuple(layer.args[0].meta["example_value"].shape)))
+            return lines.append(f"{label:8}linear on {shape}")
         (result,) = graph.graph.output_node().args[0]
-        lines.append(textwrap.fill(f"{label:8}{expression(result, names)}", 110, subsequent_indent=" " * 12))
+        return lines.append(textwrap.fill(f"{label:8}{expression(result, names)}", 110, subsequent_indent=" " * 12))
 
     def backend(graph, example_inputs, **settings):
         parameters = (next(name for name in given if given[name] is x) for x in example_inputs)
@@ -75,6 +79,7 @@ def check_pass_section(name, device="cpu", **options):
     options = {"passes": [name], "compiler": "eager", "strict": True, **options}
     out = torch.compile(attend, backend=backend, fullgraph=True, options=options)(*given.values())
     assert report.sites[0].rewrites == [name]
-    assert_same(out.cpu(), attend(*inputs) * (inputs[3][:, None, :, None] if name == "skip_padded_queries" else 1))
+    real = inputs[-1].view(2, *[1] * (out.dim() - 3), -1, 1) if name.startswith("skip_padded") else 1
+    assert_same(out.cpu(), attend(*inputs) * real)
     (shown,) = blocks(sections[name], "text")
     assert shown.strip() == "\n".join(lines), "docs/passes.md should show:\n" + "\n".join(lines)

@@ -30,6 +30,7 @@ def select(site: Site, requested: bool) -> Choice:
     if not requested and _torch_has_matrix_units(site.problem.dtype) and not site.problem.dropout:
         raise Declined("torch's own kernel can use this processor's matrix units.")
     require_expressed(site)
+    site = planned.without_unread_rows(site)
     check_plannable(site, requested)
     build.load()
     return Choice(functools.partial(_emit, site), Skipping.TILES, reads_mask_values=True)

@@ -18,7 +18,7 @@ _MAX_HEAD_SIZE_IN_SMALL_MEMORY = 192  # for flash backward, on chips with less s
 def require_request(name: str, requested: bool) -> None:
     """The last check of a kernel that is off by default, so that a preview shows whether it would take the site."""
     if not requested:
-        raise Declined(f'It would take this site, but has never run on a GPU. Ask for it with kernels=["{name}"].')
+        raise Declined(f'It would take this site, but is off by default. Ask for it with kernels=["{name}"].')
 
 
 def check_grid(site: Site) -> None:

@@ -181,15 +181,13 @@ def test_the_portable_kernel_does_not_narrow_a_data_mask():
     assert "cannot hold" in compiled.site.declined[0]
 
 
-def test_a_preview_says_which_kernels_would_take_a_site_and_how_to_ask():
+def test_a_preview_says_which_kernel_would_take_a_site():
     def attend(q, k, v, pad):
         return F.scaled_dot_product_attention(q, k, v, pad[:, None, None])
 
     def preview(dtype, **options):
         return attnpass.explain(attend, target="cuda", **options)(*qkv(dtype=dtype), padding(70, 31)).sites[0]
 
-    offer = 'It would take this site, but has never run on a GPU. Ask for it with kernels=["{}"].'
-    site = preview(torch.bfloat16)
-    assert (site.kernel, site.declined) == ("sdpa", [f"{x}: {offer.format(x)}" for x in ("varlen", "flex")])
-    assert "not torch.float32" in preview(torch.float32).declined[0]
+    assert preview(torch.bfloat16).kernel == "gpu_flash"
+    assert "not torch.float32" in preview(torch.float32, kernels=["varlen"]).declined[0]
     assert [preview(torch.bfloat16, kernels=[x]).kernel for x in ("varlen", "flex")] == ["varlen", "flex"]

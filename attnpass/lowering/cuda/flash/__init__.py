@@ -34,6 +34,7 @@ def select(site: Site, requested: bool) -> Choice:
     _check_limits(site)
     if not requested:
         _check_need(site)
+    site = planned.without_unread_rows(site)
     outline = forms.outline(site.problem.whole_mask.keep, site.axes)
     rest = site.with_problem(mask=replace(site.problem.mask, keep=outline.others), causal=False)
     check_plannable(rest, requested)
