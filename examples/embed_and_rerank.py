@@ -9,7 +9,7 @@ EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms
 QUESTION = "Why is the sky blue?"
 PASSAGES = [
     "Bread rises because yeast gives off gas.",
-    "Air scatters short waves of sunlight far more than long ones, so blue light reaches the eye from all over the sky.",
+    "Air scatters short waves of sunlight far more than long ones, so blue light reaches the eye from every side.",
     "Blue whales eat krill.",
     "The night sky is dark.",
 ]

@@ -148,8 +148,9 @@ class Pipeline:
         if target != device:  # where eager would not have had the CPU's kernel
             site = replace(site, eager=replace(site.eager, merged_statistics=False))
         if (read := self._read_rows.get(site.place.anchor)) is not None:
-            rows = self._lifter.opaque(read, site.place.anchor).at((site.axes.batch.value, site.axes.query.value))
-            site = site.with_problem(read_rows=rows)
+            rows = self._lifter.opaque(read, site.place.anchor)
+            sequence = site.axes.batch if site.axes.batch.size == rows.shape[0] else site.axes.head
+            site = site.with_problem(read_rows=rows.at((sequence.value, site.axes.query.value)))
         is_preview, is_edited = self.previews and target != device, not set(self.config.pass_names) <= set(BUILT_IN)
         return site.with_place(
             destination=Destination(target, self.compiler, is_preview, self.captures_graphs, is_edited)

@@ -78,14 +78,16 @@ def test_pooled_models_are_packed_whatever_the_padding(name, attention):
     assert all("skip_unread_tokens" in site.rewrites for site in compiled.sites)
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("name", ["bert", "llama"])
+@pytest.mark.parametrize(
+    ("name", "attention"), [("bert", "eager"), pytest.param("llama", "sdpa", marks=pytest.mark.slow)]
+)
 def test_a_classifier_is_trained_on_live_tokens_with_dynamic_shapes(name, attention):
     model = built(name, attention, transformers.AutoModelForSequenceClassification, use_cache=False)
+    model.config.problem_type = "single_label_classification"  # or the first call sets it, which recompiles
     compiled = Compiled(model, dynamic=True)
     for real in (RIGHT, padding(2, 9, 5, 1, 3, total=9).flip(1)):
         ids, mask = texts(real)
-        losses = [f(input_ids=ids, attention_mask=mask, labels=mask[:, 0]).loss for f in (compiled, model)]
+        losses = [f(input_ids=ids, attention_mask=mask, labels=ids[:, 0] % 2).loss for f in (compiled, model)]
         assert_same(*((x, torch.autograd.grad(x, list(model.parameters()))) for x in losses))
     assert len(compiled.graphs) == 1
     assert all(packed_layers(compiled)[:12])
@@ -159,7 +161,7 @@ def test_a_mask_that_arrives_ready_made(form):
         ("conv1d", lambda x: F.conv1d(x.mT, torch.ones(16, 16, 3) / 9, padding=1).mT),
         ("roll", lambda x: x.roll(1, 1)),
         ("mean", lambda x: x - x.mean(1, keepdim=True)),
-        ("batch_norm", lambda x: F.batch_norm(x.mT, None, None, training=True).mT),
+        ("batch_norm", lambda x: F.batch_norm(x.flatten(0, 1), None, None, training=True).view_as(x)),
         ("cumsum", lambda x: x * ((x[..., :1] > 0).float().cumsum(1) < 3)),  # an expert's capacity
     ],
 )

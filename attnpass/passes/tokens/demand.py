@@ -51,7 +51,7 @@ class Demands:
             operands = self._beside(node, tokens)
             self.mixers = [x for x in self.mixers if node not in x.all_input_nodes]
         elif read is None and any(x in streams.layouts and _holds_floats(x) for x in operands):
-            self.mixers.append(node)
+            self.mixers.append((streams.index.writers(node) or [node])[-1])
         for x in operands:
             self._add(x, None)
 

@@ -14,7 +14,7 @@ from attnpass.masks import algebra, forms, pointwise
 from attnpass.masks.emit import Emitter
 from attnpass.masks.lift import Lifter, Origin
 from attnpass.masks.reading import Fill
-from attnpass.masks.terms import TRUE, Axes, Axis, Leaf, Term, axes_in, float_dtype, leaves_in
+from attnpass.masks.terms import TRUE, Axis, Leaf, Term, axes_in, float_dtype, leaves_in
 from attnpass.masks.thresholds import FAINT, SWALLOWING
 from attnpass.site import Site
 
@@ -30,12 +30,12 @@ class Rows:
     @classmethod
     def where(cls, test: Boolean, batch: Axis, token: Axis, lifter: Lifter) -> "Rows":
         """The rows in which the test holds somewhere along its other axes."""
-        axes = Axes.of(batch.size, 1, 1, token.size)
-        test = algebra.substitute(test, {batch: axes.batch, token: axes.key})
-        others = sorted(axes_in(test) - {axes.batch, axes.key}, key=str)
+        sequence, position = Axis("sequence", batch.size), Axis("position", token.size)  # so that equal tests are equal
+        test = algebra.substitute(test, {batch: sequence, token: position})
+        others = sorted(axes_in(test) - {sequence, position}, key=str)
 
         def make(emitter: Emitter) -> Node:
-            node = emitter.tensor(test, (axes.batch, *others, axes.key))
+            node = emitter.tensor(test, (sequence, *others, position))
             return emitter.call(torch.any, node, tuple(range(1, len(others) + 1))) if others else node
 
         return cls(test, nodes_read_by([test], lifter), make)

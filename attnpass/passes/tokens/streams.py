@@ -10,8 +10,9 @@ from torch.fx import Node
 
 from attnpass.graph.index import GraphIndex
 from attnpass.graph.nodes import example, shape_of, value_readers
+from attnpass.masks import forms
 from attnpass.masks.lift import Origin
-from attnpass.masks.terms import Load, leaves_in
+from attnpass.masks.terms import Axes, Load, axes_in, leaves_in
 from attnpass.passes.tokens.layout import Layout, Mixes, Run
 from attnpass.passes.tokens.links import LinkCache, Links, results_of, tensor_operands
 from attnpass.site import Operand, Site
@@ -43,7 +44,7 @@ class Streams:
         # The nodes that compute each row from the same row of their operands, and the layouts in which they read those.
         self.tokenwise: dict[Node, dict[Node, Layout]] = {}
         self._parents: dict[Node, Node] = {}
-        self.attentions = [x for x in map(self._attention, sites) if x is not None]
+        self.attentions = [x for x in map(self._attention, map(_with_batch_first, sites)) if x is not None]
         self.inside = {node: x for x in self.attentions for node in x.nodes}
         nodes = [node for node in index.nodes if node not in self.inside and node.op.startswith("call")]
         # The second round reaches branches, such as a cache, that leave a stream before its first site.
@@ -135,6 +136,15 @@ class Streams:
         if index.is_input(node) or any(writer not in index.aliases(node) for writer in writers):
             return False
         return all(len(value_readers(x)) == 1 for x in before)
+
+
+def _with_batch_first(site: Site) -> Site:
+    """SDPA takes the sequences of a [batch, token, feature] tensor for heads. Their padding tells that they are not."""
+    problem, (batch, head, query, key) = site.problem, site.axes
+    if batch.size != 1 or problem.is_grouped or head not in axes_in(forms.key_padding(problem.mask.keep, site.axes)):
+        return site
+    q, k, v = (Operand(x.term, (x.axes[1], x.axes[0], x.axes[2], x.axes[3])) for x in problem.operands)
+    return site.with_problem(axes=Axes(head, batch, query, key), query=q, key=k, value=v)
 
 
 def _output_layout(site: Site) -> Layout:
