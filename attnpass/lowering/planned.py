@@ -31,6 +31,7 @@ class Flag(enum.IntFlag):
     WIDE_OUTPUT = 256  # float32, whatever the operands are
     TF32 = 512
     MAY_BE_FULL = 1024  # if the plan hides nothing, it is worth a host sync to find that out
+    MATRIX_UNIT = 2048  # multiply bfloat16 tiles with torch's brgemm
 
 
 def without_unread_rows(site: Site) -> Site:

@@ -39,8 +39,11 @@ int main(int, char** arguments) {
     Forward forward(p);
     Backward backward(p, grad);
     for (int64_t b = 0; b < p.batches; ++b) {
-      for (int64_t h = 0; h < p.heads; ++h) {
-        for (int64_t block = 0; block < p.blocks(); ++block) forward.run(b, h, block), backward.run(b, h, block, b);
+      for (int64_t kv_head = 0; kv_head < p.kv_heads; ++kv_head) {
+        for (int64_t item = 0; item < Items(p).per_kv_head(); ++item) {
+          const Rows rows = Items(p).rows(p, b, kv_head, item);
+          forward.run_item(rows), backward.run_item(rows, {b, grad.query, {}});
+        }
       }
     }
   }

@@ -104,12 +104,13 @@ class Case:
         return out, scores.logsumexp(-1).masked_fill(empty[..., 0], -math.inf).clamp_min(-500)
 
 
-def random_case(seed, paired=False):
-    """`paired` gives operands that the bfloat16 dot products take."""
+def random_case(seed, paired=False, long=False):
+    """`paired` gives operands that the bfloat16 dot products take, and `long` enough keys to share out."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
     batch, kv_heads, group = rng.randint(1, 2), rng.randint(1, 2), rng.randint(1, 3)
     queries, keys = (rng.choice([1, 2, 5, 16, 33, 63, 64, 65, 97, 130, 260]) for _ in range(2))
+    keys = rng.choice([800, 1300]) if long else keys
     size, value_size = (rng.choice([1, 3, 8, 16, 20, 64, 70]) for _ in range(2))
     dtype = rng.choice([torch.float32] * 4 + [torch.bfloat16, torch.float16])
     if paired:
@@ -149,11 +150,20 @@ def assert_near(got, want, case, tensors, seed):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "seeds", "paired"), [("native", 400, False), ("native", 120, True), ("sliced", 150, False)]
+    ("kernel", "seeds", "kind"),
+    [
+        ("native", 400, ""),
+        ("native", 120, "paired"),
+        ("native", 60, "matrix unit"),
+        ("native", 100, "long"),
+        ("sliced", 150, ""),
+    ],
 )
-def test_outputs_and_gradients_equal_brute_force(kernel, seeds, paired):
+def test_outputs_and_gradients_equal_brute_force(kernel, seeds, kind):
+    torch.set_num_threads(24 if kind == "long" else 3)
     for seed in range(seeds):
-        case, tensors = random_case(seed, paired)
+        case, tensors = random_case(seed, kind in ("paired", "matrix unit"), kind == "long")
+        case.flags |= Flag.MATRIX_UNIT.value if kind == "matrix unit" else 0
         (got, got_grads), (want, want_grads) = (
             with_gradients(function, *tensors) for function in (getattr(case, kernel), case.reference)
         )

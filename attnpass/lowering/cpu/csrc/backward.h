@@ -2,78 +2,74 @@
 #pragma once
 
 #include "block.h"
-#include "hidden.h"
-#include "softmax.h"
+#include "row_backward.h"
 
 namespace attnpass {
-
-struct Gradients {
-  Strided out, log_sum_exp;  // given
-  Strided query;             // written once per row
-  // Added to, in float32. One thread owns each slice, which makes the sums deterministic.
-  Strided key, value, bias;
-  Strided row_dot;  // grad_out . out - grad_lse, from which the gradient of the sinks follows
-};
 
 class Backward : QueryBlock {
  public:
   Backward(const Problem& p, const Gradients& grad)
-      : QueryBlock(p, false), grad_(grad), hidden_(p), key_width_(round_up(p.key_size, kPanel)),
+      : QueryBlock(p, p.takes_pairs() && grad.out.has_pairs(p.value_size)), grad_(grad), few_(p, grad), hidden_(p),
+        wide_keys_(p.key, paired() ? p.keys : 1, p.key_size), key_width_(round_up(p.key_size, kPanel)),
         value_width_(round_up(p.value_size, kPanel)), grad_outs_(kBlock * p.value_size),
         grad_queries_(kBlock * p.key_size), query_rows_(kBlock * key_width_), grad_out_rows_(kBlock * value_width_),
         slopes_(kStep * kPanel), grad_weights_(kStep * kPanel), weights_(kStep * kBlock), grad_scores_(kStep * kBlock),
         step_sums_(kStep * std::max(key_width_, value_width_)) {}
 
-  // `slice` picks the batch entry of grad.key and grad.value that this thread owns. Both are contiguous.
-  void clear(int64_t slice, int64_t kv_head) {
-    std::fill_n(grad_.key.floats(grad_.key.offset(slice, kv_head, 0)), p_.keys * p_.key_size, 0.f);
-    std::fill_n(grad_.value.floats(grad_.value.offset(slice, kv_head, 0)), p_.keys * p_.value_size, 0.f);
+  // Zeroes the sums for K and V that this thread owns. Both are contiguous.
+  void clear(const Owned& owned, int64_t kv_head) {
+    for (int64_t key = 0; key < p_.keys; key += KeyShare::kRun) {
+      const int64_t count = owned.keys.has(key) ? std::min<int64_t>(KeyShare::kRun, p_.keys - key) : 0;
+      std::fill_n(grad_.key.floats(grad_.key.offset(owned.key_slice, kv_head, key)), count * p_.key_size, 0.f);
+      std::fill_n(grad_.value.floats(grad_.value.offset(owned.key_slice, kv_head, key)), count * p_.value_size, 0.f);
+    }
   }
 
-  void run(int64_t b, int64_t h, int64_t block, int64_t slice) {
+  void run_item(const Rows& rows, const Owned& owned) {
+    if (rows.heads > 1 || are_few(rows.queries)) return few_.run(rows, owned);
+    const int64_t b = rows.b, h = rows.first_head, block = rows.first_query / kBlock, slice = owned.key_slice;
     start(b, h, block);
-    const Mode mode = read_rows();
+    wide_keys_.turn_to(b, p_.kv_head(h));
+    const Mode mode = read_rows(owned);
     std::fill_n(+grad_queries_, panels_ * kPanel * p_.key_size, 0.f);
-    for (KeyWalk walk(p_, mode, b, h, block, low_bits(rows_)); walk.next();) {
+    for (KeyWalk walk(p_, mode, b, h, block, low_bits(rows_), owned.keys); walk.next();) {
       const float* keys = keys_.of(walk);
       const float* values = values_.of(walk);
-      for (int panel = 0; panel < panels_; ++panel) differentiate_panel(walk, mode, panel, keys, values);
+      const float* wide_keys = paired() ? wide_keys_.of(walk) : keys;
+      for (int panel = 0; panel < panels_; ++panel) differentiate_panel(walk, mode, panel, keys, wide_keys, values);
       add_to_keys(walk, weights_, grad_out_rows_, p_.value_size, grad_.value, slice);
       add_to_keys(walk, grad_scores_, query_rows_, p_.key_size, grad_.key, slice);
     }
     float scales[kBlock];
     std::fill_n(scales, kBlock, p_.scale);
-    write_rows(grad_queries_, p_.key_size, grad_.query, scales);
+    write_rows(grad_queries_, p_.key_size, owned.grad_query, scales);
   }
 
  private:
-  Mode read_rows() {
-    lay_across_lanes(grad_.out, p_.value_size, 1.f, grad_outs_);
+  Mode read_rows(const Owned& owned) {
+    lay_across_lanes(in_words(grad_.out), p_.value_size >> paired(), 1.f, grad_outs_);
     hidden_.start(b_, h_, block_);
     Mode mode = Mode::kVisible;
-    for (float* statistic : {row_max_, row_log_sum_, row_dot_}) std::fill_n(statistic, kBlock, 0.f);
+    for (float* statistic : {row_max_, row_log_sum_, row_dot_}) std::fill_n(statistic + rows_, kBlock - rows_, 0.f);
     for (int i = 0; i < rows_; ++i) {
-      const int64_t row = first_row_ + i, at = p_.row_max.offset(b_, h_, row);
+      const int64_t row = first_row_ + i;
       float* query = query_rows_ + i * key_width_;
       float* grad_out = grad_out_rows_ + i * value_width_;
       p_.query.read(p_.query.offset(b_, h_, row), p_.key_size, query);
-      for (int64_t d = 0; d < key_width_; ++d) query[d] = d < p_.key_size ? query[d] * p_.scale : 0.f;
+      std::fill(query + p_.key_size, query + key_width_, 0.f);
+      for (int64_t d = 0; d < key_width_; d += kLanes) store(query + d, load(query + d) * p_.scale);
       grad_.out.read(grad_.out.offset(b_, h_, row), p_.value_size, grad_out);
       std::fill(grad_out + p_.value_size, grad_out + value_width_, 0.f);
-      const float* out = p_.out.row(p_.out.offset(b_, h_, row), p_.value_size, spare_);
-      double dot = grad_.log_sum_exp ? -*grad_.log_sum_exp.floats(at) : 0.f;
-      for (int64_t d = 0; d < p_.value_size; ++d) dot += grad_out[d] * out[d];
-      *grad_.row_dot.floats(at) = row_dot_[i] = dot;
-      row_max_[i] = *p_.row_max.floats(at), row_log_sum_[i] = *p_.row_log_sum.floats(at);
-      const bool empty = row_max_[i] == -kInf;
-      if (empty ? p_.empty_is_nan : hidden_.judge(row, row_max_[i]) != Verdict::kSettled) mode = Mode::kAsWritten;
-      if (empty) row_max_[i] = p_.empty_is_nan ? kNaN : 0.f;
+      const RowFacts facts(p_, grad_, owned, hidden_, b_, h_, row, grad_out, spare_);
+      row_max_[i] = facts.max, row_log_sum_[i] = facts.log_sum, row_dot_[i] = facts.dot;
+      if (facts.as_written) mode = Mode::kAsWritten;
     }
     return mode;
   }
 
   // Fills the panel's columns of weights_ and grad_scores_, and adds its share of the query's gradient.
-  void differentiate_panel(const KeyWalk& walk, Mode mode, int panel, const float* keys, const float* values) {
+  void differentiate_panel(const KeyWalk& walk, Mode mode, int panel, const float* keys, const float* wide_keys,
+                           const float* values) {
     const Span span = span_of(walk, mode, panel);
     const Panel weights{weights_ + panel * kPanel, kBlock}, grad_scores{grad_scores_ + panel * kPanel, kBlock};
     for (int k = 0; k < walk.count; ++k) {
@@ -83,19 +79,21 @@ class Backward : QueryBlock {
     }
     if (!span.count) return;
     raw_scores(keys, span, panel);
-    for (int i = 0; p_.softcap && i < span.count * kPanel; i += kLanes) {
-      const Vec squashed = load(scores_ + i) * (1.f / p_.softcap);
-      store(slopes_ + i, 1.f - squashed * squashed);
-    }
+    for (int i = 0; p_.softcap && i < span.count * kPanel; i += kLanes) store(slopes_ + i, slope_of_cap(p_, load(scores_ + i)));
     mask_scores(walk, mode, span, panel);
-    multiply({values + span.first * p_.value_size, p_.value_size, 1}, panel_of(grad_outs_, p_.value_size, panel),
-             {grad_weights_}, span.count, p_.value_size);
+    const int64_t words = p_.value_size >> paired();
+    const Scalars rows{values + span.first * words, words, 1};
+    if (paired()) {
+      multiply_pairs(p_.matrix_unit, rows, panel_of(grad_outs_, words, panel), {grad_weights_}, span.count, words, 1.f);
+    } else {
+      multiply(rows, panel_of(grad_outs_, words, panel), {grad_weights_}, span.count, words);
+    }
     if (p_.dropout || p_.softcap || grad_.bias) {
       through_softmax<true>(walk, mode, span, panel, weights.from(span.first), grad_scores.from(span.first));
     } else {
       through_softmax<false>(walk, mode, span, panel, weights.from(span.first), grad_scores.from(span.first));
     }
-    multiply_add({keys + span.first * p_.key_size, 1, p_.key_size}, grad_scores.from(span.first),
+    multiply_add({wide_keys + span.first * p_.key_size, 1, p_.key_size}, grad_scores.from(span.first),
                  panel_of(grad_queries_, p_.key_size, panel), p_.key_size, span.count);
   }
 
@@ -154,7 +152,9 @@ class Backward : QueryBlock {
   }
 
   const Gradients& grad_;
+  RowBackward few_;
   HiddenKeys hidden_;
+  PackedRows wide_keys_;  // for Q's gradient, while keys_ holds pairs
   int64_t key_width_, value_width_;
   Scratch grad_outs_, grad_queries_, query_rows_, grad_out_rows_, slopes_, grad_weights_, weights_, grad_scores_, step_sums_;
   float row_max_[kBlock], row_log_sum_[kBlock], row_dot_[kBlock];

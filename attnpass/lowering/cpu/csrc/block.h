@@ -27,7 +27,7 @@ class QueryBlock {
         keys_(in_words(p.key), p.keys, key_words_),
         values_(in_words(p.value), p.keys, p.value_size >> paired) {}
 
-  bool paired() const { return Pairs::kUsed && paired_; }
+  bool paired() const { return paired_; }
   Strided in_words(const Strided& rows) const { return paired() ? rows.as_pairs() : rows; }
 
   void start(int64_t b, int64_t h, int64_t block) {
@@ -98,7 +98,7 @@ class QueryBlock {
     const Scalars rows{keys + span.first * key_words_, key_words_, 1};
     const Panel queries = panel_of(queries_, key_words_, panel);
     if (paired()) {
-      multiply(rows, queries, {scores_}, span.count, key_words_, Pairs{p_.scale});
+      multiply_pairs(p_.matrix_unit, rows, queries, {scores_}, span.count, key_words_, p_.scale);
     } else {
       multiply(rows, queries, {scores_}, span.count, key_words_);
     }

@@ -1,24 +1,110 @@
-// The forward pass for one block of queries.
+// The forward pass for one item: a block of queries, or a few queries of some heads.
 #pragma once
 
 #include "block.h"
 #include "hidden.h"
-#include "row.h"
+#include "shares.h"
 
 namespace attnpass {
 
-class Forward : QueryBlock {
+// Writes a row's results, once the visible keys have been visited.
+class RowResults {
+ public:
+  explicit RowResults(const Problem& p) : p_(p), hidden_(p), few_(p) {}
+
+  // With `share`, leaves each row's state and total in `to` instead, for `join`.
+  void run(const Rows& rows, KeyShare share = {}, float* to = nullptr) {
+    few_.attend(Mode::kVisible, rows, share);
+    if (!to) return settle(rows);
+    for (int row = 0; row < rows.count(); ++row, to += floats_per_row(p_)) {
+      store(to, few_.states[row]);
+      std::copy_n(few_.total(row), p_.value_size, to + 2);
+    }
+  }
+
+  static int64_t floats_per_row(const Problem& p) { return 2 + p.value_size; }
+
+  // In a fixed order, so the result does not depend on which thread finished last.
+  void join(const Rows& rows, const float* shares, int64_t count, int64_t stride) {
+    for (int row = 0; row < rows.count(); ++row, shares += floats_per_row(p_)) {
+      RowState& state = few_.states[row] = {-kInf, 0.f};
+      float* const total = few_.total(row);
+      std::fill_n(total, p_.value_size, 0.f);
+      for (int64_t share = 0; share < count; ++share) state.max = std::max(state.max, shares[share * stride]);
+      for (const float* part = shares; part < shares + count * stride; part += stride) {
+        const float factor = part[0] == state.max ? 1.f : exp_nonpositive(splat(part[0] - state.max))[0];
+        state.sum += factor * part[1];
+        for (int64_t d = 0; d < p_.value_size; ++d) total[d] += factor * part[2 + d];
+      }
+    }
+    settle(rows);
+  }
+
+ protected:
+  void write_uniform(int64_t b, int64_t h, int64_t row) {
+    p_.out.write(p_.out.offset(b, h, row), p_.value_size, hidden_.mean_value());
+    finish(b, h, row, {hidden_.uniform_score(), float(p_.keys)});
+  }
+
+  // Records the row's statistics, and gives a row without any weight its agreed value.
+  void finish(int64_t b, int64_t h, int64_t row, RowState state) {
+    const int64_t at = p_.row_max.offset(b, h, row);
+    *p_.row_max.floats(at) = state.max;
+    *p_.row_log_sum.floats(at) = state.sum == 0.f ? 0.f : std::log(state.sum);
+    if (state.sum == 0.f) p_.out.fill(p_.out.offset(b, h, row), p_.value_size, p_.empty_is_nan ? kNaN : 0.f);
+  }
+
+  const Problem& p_;
+  HiddenKeys hidden_;
+
+ private:
+  void settle(const Rows& rows) {
+    Word as_written = 0, suspect = 0;
+    for (int row = 0; row < rows.count(); ++row) {
+      const RowState state = few_.states[row];
+      hidden_.start(rows.b, rows.head(row), rows.first_query / kBlock);
+      const Verdict verdict = hidden_.judge(rows.query(row), state.max);
+      if (verdict == Verdict::kUniform && state.sum == 0.f) {
+        write_uniform(rows.b, rows.head(row), rows.query(row));
+      } else if (verdict != Verdict::kSettled) {
+        as_written |= Word{1} << row;
+      } else if (rows.queries > 1 && p_.plan && has_nan(few_.total(row))) {
+        suspect |= Word{1} << row;  // it may have come from a row of V that only a neighbour sees
+      } else {
+        write(rows, row);
+      }
+    }
+    if (as_written) few_.attend(Mode::kAsWritten, rows);
+    for (; as_written; as_written &= as_written - 1) write(rows, std::countr_zero(as_written));
+    for (; suspect; suspect &= suspect - 1) run(rows.only(std::countr_zero(suspect)));
+  }
+
+  bool has_nan(const float* total) const {
+    int found = 0;
+    for (int64_t d = 0; d < p_.value_size; ++d) found |= total[d] != total[d];
+    return found;
+  }
+
+  void write(const Rows& rows, int row) {
+    p_.out.write(rows.offset(p_.out, row), p_.value_size, few_.total(row), 1.f / few_.states[row].sum);
+    finish(rows.b, rows.head(row), rows.query(row), few_.states[row]);
+  }
+
+  RowForward few_;
+};
+
+class Forward : QueryBlock, public RowResults {
+  using QueryBlock::p_;
+
  public:
   explicit Forward(const Problem& p)
-      : QueryBlock(p, takes_pairs(p)), hidden_(p), single_(p), totals_(kBlock * p.value_size),
-        value_pairs_(paired() ? kStep / 2 * p.value_size : 0) {}
+      : QueryBlock(p, p.takes_pairs()), RowResults(p), totals_(kBlock * p.value_size),
+        value_pairs_(paired() ? kStep * p.value_size : 0) {}
 
-  void run(int64_t b, int64_t h, int64_t block) {
+  void run_item(const Rows& rows) {
+    if (rows.heads > 1 || are_few(rows.queries)) return run(rows);
+    const int64_t b = rows.b, h = rows.first_head, block = rows.first_query / kBlock;
     hidden_.start(b, h, block);
-    if (p_.queries - block * kBlock <= kPanel / 4) {
-      for (int64_t row = block * kBlock; row < p_.queries; ++row) run_row(b, h, row);
-      return;
-    }
     start(b, h, block);
     attend(Mode::kVisible);
     Word uniform = 0;
@@ -39,7 +125,7 @@ class Forward : QueryBlock {
       if (uniform >> row & 1) {
         write_uniform(b, h, first_row_ + row);
       } else if (suspect >> row & 1) {
-        run_row(b, h, first_row_ + row);
+        run(rows.only(row));
       } else {
         finish(b, h, first_row_ + row, {row_max_[row], row_sum_[row]});
       }
@@ -47,12 +133,6 @@ class Forward : QueryBlock {
   }
 
  private:
-  // Pairs round the weights, which only an output that is rounded as well can afford.
-  static bool takes_pairs(const Problem& p) {
-    return Pairs::kUsed && p.out.dtype == Dtype::kBFloat16 && p.query.has_pairs(p.key_size) &&
-           p.key.has_pairs(p.key_size) && p.value.has_pairs(p.value_size);
-  }
-
   void attend(Mode mode) {
     const int64_t size = p_.value_size;
     std::fill_n(+totals_, panels_ * kPanel * size, 0.f);
@@ -63,7 +143,7 @@ class Forward : QueryBlock {
     for (KeyWalk walk(p_, mode, b_, h_, block_, low_bits(rows_)); walk.next();) {
       const float* keys = keys_.of(walk);
       const float* values = values_.of(walk);
-      if (paired()) Pairs::join_rows(values, walk.count, size, value_pairs_);
+      if (paired()) join_values(values, walk.count);
       for (int panel = 0; panel < panels_; ++panel) {
         const Span span = span_of(walk, mode, panel);
         if (!span.count) continue;
@@ -75,13 +155,21 @@ class Forward : QueryBlock {
         const Panel totals = panel_of(totals_, size, panel);
         if (paired()) {
           Pairs::round_rows(scores_, span.count, kPanel);
-          const Scalars columns{value_pairs_ + span.first / 2 * size, 1, size};
-          multiply_add<Pairs>(columns, {scores_}, totals, size, ceil_div(span.count, 2), carry);
+          const Scalars columns = p_.matrix_unit ? Scalars{value_pairs_ + (kStep / 2 * size + span.first / 2), kStep / 2, 1}
+                                                 : Scalars{value_pairs_ + span.first / 2 * size, 1, size};
+          multiply_pairs(p_.matrix_unit, columns, {scores_}, totals, size, ceil_div(span.count, 2), 1.f, carry);
         } else {
           multiply_add({values + span.first * size, 1, size}, {scores_}, totals, size, span.count, carry);
         }
       }
     }
+  }
+
+  // The matrix unit reads a row of pairs for each feature, which the second half of the buffer gets.
+  void join_values(const float* values, int count) {
+    const int64_t size = p_.value_size;
+    Pairs::join_rows(values, count, size, value_pairs_);
+    if (p_.matrix_unit) transpose(value_pairs_, size, value_pairs_ + kStep / 2 * size, kStep / 2, ceil_div(count, 2), size);
   }
 
   void drop_weights(const KeyWalk& walk, Span span, int panel) {
@@ -94,32 +182,6 @@ class Forward : QueryBlock {
     }
   }
 
-  void run_row(int64_t b, int64_t h, int64_t row) {
-    RowState state = single_.attend(Mode::kVisible, b, h, row);
-    const Verdict verdict = hidden_.judge(row, state.max);
-    if (verdict == Verdict::kUniform && state.sum == 0.f) return write_uniform(b, h, row);
-    if (verdict != Verdict::kSettled) state = single_.attend(Mode::kAsWritten, b, h, row);
-    p_.out.write(p_.out.offset(b, h, row), p_.value_size, single_.total(), 1.f / state.sum);
-    finish(b, h, row, state);
-  }
-
-  void write_uniform(int64_t b, int64_t h, int64_t row) {
-    p_.out.write(p_.out.offset(b, h, row), p_.value_size, hidden_.mean_value());
-    finish(b, h, row, {hidden_.uniform_score(), float(p_.keys)});
-  }
-
-  // Records the row's statistics, and gives a row without any weight its agreed value.
-  void finish(int64_t b, int64_t h, int64_t row, RowState state) {
-    const int64_t at = p_.row_max.offset(b, h, row);
-    *p_.row_max.floats(at) = state.max;
-    *p_.row_log_sum.floats(at) = state.sum == 0.f ? 0.f : std::log(state.sum);
-    if (state.sum != 0.f) return;
-    std::fill_n(+spare_, p_.value_size, p_.empty_is_nan ? kNaN : 0.f);
-    p_.out.write(p_.out.offset(b, h, row), p_.value_size, spare_);
-  }
-
-  HiddenKeys hidden_;
-  SingleRow single_;
   Scratch totals_, value_pairs_;
   float row_max_[kBlock], row_sum_[kBlock];
 };

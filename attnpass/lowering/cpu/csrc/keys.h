@@ -9,11 +9,19 @@ namespace attnpass {
 // Keys per step. A panel's scores for one step should fit the first-level cache.
 constexpr int kStep = kPanel <= 16 ? 192 : 96;
 
+// One of `count` shares of the keys. Runs are dealt in turn, so that a mask leaves each about as many.
+struct KeyShare {
+  static constexpr int kRun = 3 * kBlock;
+  int64_t index = 0, count = 1;
+
+  bool has(int64_t key) const { return count == 1 || key / kRun % count == index; }
+};
+
 class KeyWalk {
  public:
   // `rows` has a bit for each query of the block that is wanted.
-  KeyWalk(const Problem& p, Mode mode, int64_t b, int64_t h, int64_t block, Word rows)
-      : p_(p), mode_(mode), b_(b), h_(h), block_(block), rows_(rows),
+  KeyWalk(const Problem& p, Mode mode, int64_t b, int64_t h, int64_t block, Word rows, KeyShare share = {})
+      : p_(p), mode_(mode), b_(b), h_(h), block_(block), rows_(rows), share_(share),
         tiles_(p.plan ? p.plan.tiles(b, h, block) : nullptr) {}
 
   // Gathers the next step's keys; false once there are none.
@@ -37,6 +45,7 @@ class KeyWalk {
       position_ = position;
     }
     count = taken;
+    for (; taken % kLanes; ++taken) keys[taken] = keys[count - 1], words[taken] = 0;  // whole vectors can be read
     return count > 0;
   }
 
@@ -54,7 +63,7 @@ class KeyWalk {
       tile_start_ += kBlock;
       if (tile_start_ >= p_.keys) return false;
       state = tiles_ ? Tile(tiles_[tile_start_ / kBlock]) : kFull;
-    } while (state == kEmpty && mode_ == Mode::kVisible);
+    } while ((state == kEmpty && mode_ == Mode::kVisible) || !share_.has(tile_start_));
     position_ = 0;
     tile_keys_ = std::min<int64_t>(kBlock, p_.keys - tile_start_);
     tile_is_full_ = state == kFull;
@@ -71,6 +80,7 @@ class KeyWalk {
   Mode mode_;
   int64_t b_, h_, block_;
   Word rows_;
+  KeyShare share_;
   const uint8_t* tiles_;
   int64_t tile_start_ = -kBlock;
   int position_ = 0, tile_keys_ = 0;

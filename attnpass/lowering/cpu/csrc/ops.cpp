@@ -3,6 +3,7 @@
 
 #include "backward.h"
 #include "forward.h"
+#include "matrix_unit.h"
 #include "plan_op.h"
 
 namespace attnpass {
@@ -18,6 +19,7 @@ enum Flag : int64_t {
   kFloat16Scores = 32,
   kTokenMajor = 64,
   kWideOutput = 256,
+  kMatrixUnit = 2048,
 };
 
 // A bias by distance holds one entry per value of query - key, from the lowest up.
@@ -57,6 +59,7 @@ Problem checked_problem(const Tensor& query, const Tensor& key, const Tensor& va
   p.scale = scale, p.softcap = softcap, p.fill = fill, p.dropout = dropout;
   p.hidden_adds_score = flags & kHiddenAddsScore;
   p.hidden_adds_bias = flags & kHiddenAddsBias;
+  p.matrix_unit = flags & kMatrixUnit ? brgemm : nullptr;
   p.empty_is_nan = flags & kEmptyIsNan;
   return p;
 }
@@ -89,11 +92,18 @@ std::tuple<Tensor, Tensor, Tensor> attend(const Tensor& query, const Tensor& key
   p.out = view("out", out, out.sizes());
   p.row_max = row_view("row_max", row_max, p);
   p.row_log_sum = row_view("row_log_sum", row_log_sum, p);
-  const int64_t blocks = p.blocks();
-  run_tasks(p.batches * p.heads * blocks, cost_of(p), [&] {
-    // Later blocks first: under a causal mask the cheap ones then even out the finish.
-    return [&, forward = Forward(p)](int64_t task) mutable {
-      forward.run(task / blocks / p.heads, task / blocks % p.heads, blocks - 1 - task % blocks);
+  const Items items(p);
+  const int64_t count = p.batches * p.kv_heads * items.per_kv_head(), shares = forward_key_shares(p, thread_count());
+  const int64_t floats = items.heads * p.queries * RowResults::floats_per_row(p);
+  const Scratch partial(shares > 1 ? count * shares * floats : 0);
+  std::vector<std::atomic<int64_t>> done(shares > 1 ? count : 0);
+  run_tasks(count * shares, cost_of(p), [&] {
+    return [&, forward = Forward(p), lease = MatrixUnitLease{!!p.matrix_unit}](int64_t task) mutable {
+      const int64_t item = task / shares, owner = item / items.per_kv_head();
+      const Rows rows = items.rows(p, owner / p.kv_heads, owner % p.kv_heads, item % items.per_kv_head());
+      if (shares == 1) return forward.run_item(rows);
+      forward.run(rows, {task % shares, shares}, partial + task * floats);
+      if (++done[item] == shares) forward.join(rows, partial + item * shares * floats, shares, floats);
     };
   });
   return {out, row_max, row_log_sum};
@@ -112,34 +122,39 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> attend_backward(
   p.row_log_sum = row_view("row_log_sum", row_log_sum, p);
   TORCH_CHECK(given(bias) || !wants_bias, "attnpass: there is no bias to differentiate");
 
-  // With fewer key heads than threads, each head's blocks are dealt into shares with sums of their own.
-  const int64_t owners = p.batches * p.kv_heads, group = p.heads / p.kv_heads, blocks = p.blocks();
-  const int64_t wanted = wants_bias || !owners ? 1 : ceil_div(thread_count(), owners);
-  const int64_t shares = std::max<int64_t>(1, std::min({wanted, group * blocks, int64_t{16}}));
+  const bool owns_bias = wants_bias && !(flags & kBiasByDistance) && bias->size(3) == p.keys;
+  const Items items(p);
+  const BackwardShares shares(p, thread_count(), wants_bias, owns_bias);
   const Tensor grad_query = empty_heads(p, p.key_size, type, flags), row_dot = empty_rows(p);
-  const Tensor grad_key = at::empty({shares * p.batches, p.kv_heads, p.keys, p.key_size}, at::kFloat);
-  const Tensor grad_value = at::empty({shares * p.batches, p.kv_heads, p.keys, p.value_size}, at::kFloat);
+  const Tensor query_sums = shares.keys == 1 ? grad_query : at::empty({shares.keys * p.batches, p.heads, p.queries, p.key_size}, at::kFloat);
+  const Tensor grad_key = at::empty({shares.items * p.batches, p.kv_heads, p.keys, p.key_size}, at::kFloat);
+  const Tensor grad_value = at::empty({shares.items * p.batches, p.kv_heads, p.keys, p.value_size}, at::kFloat);
   const Tensor grad_bias =
       wants_bias ? at::zeros({p.batches, p.heads, bias->size(2), bias->size(3)}, at::kFloat) : at::empty({0}, at::kFloat);
   Gradients grad;
   grad.out = view("grad_out", typed("grad_out", grad_out, out.scalar_type()), out.sizes());
   if (given(grad_lse)) grad.log_sum_exp = row_view("grad_lse", *grad_lse, p);
-  grad.query = view("grad_query", grad_query, grad_query.sizes());
+  grad.query = view("grad_query", query_sums, query_sums.sizes());
   grad.key = view("grad_key", grad_key, grad_key.sizes());
   grad.value = view("grad_value", grad_value, grad_value.sizes());
   if (wants_bias) grad.bias = bias_view(grad_bias, p, flags);
   grad.row_dot = row_view("row_dot", row_dot, p);
-  run_tasks(owners * shares, cost_of(p), [&] {
-    return [&, backward = Backward(p, grad)](int64_t task) mutable {
-      const int64_t share = task % shares, b = task / shares / p.kv_heads, kv_head = task / shares % p.kv_heads;
-      backward.clear(share * p.batches + b, kv_head);
-      for (int64_t item = share; item < group * blocks; item += shares) {
-        backward.run(b, kv_head * group + item / blocks, item % blocks, share * p.batches + b);
+  const int64_t per_owner = shares.items * shares.keys;
+  run_tasks(p.batches * p.kv_heads * per_owner, cost_of(p), [&] {
+    return [&, backward = Backward(p, grad), lease = MatrixUnitLease{!!p.matrix_unit}](int64_t task) mutable {
+      const int64_t b = task / per_owner / p.kv_heads, kv_head = task / per_owner % p.kv_heads;
+      const int64_t share = task % per_owner / shares.keys;
+      Owned owned{share * p.batches + b, grad.query, {task % shares.keys, shares.keys}};
+      if (shares.keys > 1) owned.grad_query.data = grad.query.floats(owned.keys.index * p.batches * query_sums.stride(0));
+      backward.clear(owned, kv_head);
+      for (int64_t item = 0; item < items.per_kv_head(); ++item) {
+        if (shares.share_of(item) == share) backward.run_item(items.rows(p, b, kv_head, item), owned);
       }
     };
   });
-  auto summed = [&](const Tensor& sums) { return (shares == 1 ? sums : sums.unflatten(0, {shares, -1}).sum(0)).to(type); };
-  return {grad_query, summed(grad_key), summed(grad_value), grad_bias, row_dot};
+  auto summed = [&](const Tensor& sums, int64_t count) { return count == 1 ? sums : sums.unflatten(0, {count, -1}).sum(0); };
+  if (shares.keys > 1) grad_query.copy_(summed(query_sums, shares.keys));
+  return {grad_query, summed(grad_key, shares.items).to(type), summed(grad_value, shares.items).to(type), grad_bias, row_dot};
 }
 
 }  // namespace

@@ -15,7 +15,7 @@ class PackedRows {
  public:
   PackedRows(const Strided& from, int64_t keys, int64_t size)
       : from_(from), size_(size), in_place_(from.has_float_rows() && from.row_stride == size),
-        slots_(in_place_ ? 0 : std::min<int64_t>(std::bit_ceil<uint64_t>(keys), kMostRows)), held_(slots_, -1),
+        slots_(in_place_ ? 0 : std::min<int64_t>(std::bit_ceil<uint64_t>(keys), kMostSlots)), held_(slots_, -1),
         rows_(std::min(slots_, keys) * size), scattered_(std::min<int64_t>(kStep, keys) * size) {}
 
   void turn_to(int64_t b, int64_t kv_head) {
@@ -34,7 +34,7 @@ class PackedRows {
 
  private:
   // Bounds each thread's memory. Longer heads wrap around, which still serves a sliding window.
-  static constexpr int64_t kMostRows = 8192;
+  static constexpr int64_t kMostSlots = 8192;
 
   int64_t slot(int32_t key) const { return key & (slots_ - 1); }
 

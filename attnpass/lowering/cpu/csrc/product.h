@@ -91,4 +91,22 @@ void multiply_add(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, cons
   tile_product<true>(a, b, c, rows, depth, carry, Words{});
 }
 
+// c = a b or c += a b, by the processor's matrix unit. The rows of `a` are adjacent words.
+using MatrixUnit = void (*)(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, bool adds);
+
+// For bfloat16 pairs: c = factor * a b, or with a `carry`, c = carry * c + a b.
+inline void multiply_pairs(MatrixUnit unit, Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, float factor,
+                           const float* carry = nullptr) {
+  if constexpr (Pairs::kUsed) {
+    if (!unit) return carry ? multiply_add<Pairs>(a, b, c, rows, depth, carry) : multiply(a, b, c, rows, depth, Pairs{factor});
+  }
+  if (!carry) unit(a, b, c, rows, depth, false);
+  for (int64_t i = 0; (carry || factor != 1.f) && i < rows; ++i) {
+    for (int lane = 0; lane < kPanel; lane += kLanes) {
+      store(c.row(i) + lane, load(c.row(i) + lane) * (carry ? load(carry + lane) : splat(factor)));
+    }
+  }
+  if (carry) unit(a, b, c, rows, depth, true);
+}
+
 }  // namespace attnpass

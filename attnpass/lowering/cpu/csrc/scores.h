@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "plan.h"
+#include "product.h"
 
 namespace attnpass {
 
@@ -18,6 +19,13 @@ struct Problem {
   bool empty_is_nan;
   Dtype score_dtype;
   uint64_t seed;
+  MatrixUnit matrix_unit;
+
+  // Pairs round the weights, which only an output that is rounded as well can afford.
+  bool takes_pairs() const {
+    return (Pairs::kUsed || matrix_unit) && out.dtype == Dtype::kBFloat16 && query.has_pairs(key_size) &&
+           key.has_pairs(key_size) && value.has_pairs(value_size);
+  }
 
   int64_t kv_head(int64_t h) const { return h / (heads / kv_heads); }
   int64_t blocks() const { return ceil_div(queries, kBlock); }
@@ -32,6 +40,11 @@ struct Problem {
 enum class Mode { kVisible, kAsWritten };
 
 ATTNPASS_INLINE Vec capped(const Problem& p, Vec score) { return tanh(score * (1.f / p.softcap)) * p.softcap; }
+
+ATTNPASS_INLINE Vec slope_of_cap(const Problem& p, Vec capped_score) {
+  const Vec squashed = capped_score * (1.f / p.softcap);
+  return 1.f - squashed * squashed;
+}
 
 // In 16 bits a large fill swallows the score, or overflows, and that decides what an empty row gives.
 inline Vec rounded_if_faint(const Problem& p, Vec score) {

@@ -1,6 +1,7 @@
 // Vector primitives. Compiler vector types give one source for AVX-512, AVX2 and NEON.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <limits>
@@ -71,6 +72,16 @@ ATTNPASS_INLINE Flags flags_from_bits(uint32_t bits, int first = 0) {
   return (lane_bit & bits) == lane_bit;
 }
 
+// Lanes of `a`, then of `b`, by their numbers.
+template <int... kPicked, class V>
+ATTNPASS_INLINE V picked(V a, V b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kPicked...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){kPicked...});
+#endif
+}
+
 ATTNPASS_INLINE float sum_lanes(Vec x) {
   Quad total = {x[0], x[1], x[2], x[3]};
   ATTNPASS_UNROLL
@@ -79,9 +90,13 @@ ATTNPASS_INLINE float sum_lanes(Vec x) {
 }
 
 ATTNPASS_INLINE float max_lanes(Vec x) {
-  float best = x[0];
-  for (int lane = 1; lane < kLanes; ++lane) best = x[lane] > best ? x[lane] : best;
-  return best;
+  Quad best = {x[0], x[1], x[2], x[3]};
+  ATTNPASS_UNROLL
+  for (int lane = 4; lane < kLanes; lane += 4) {
+    const Quad next = {x[lane], x[lane + 1], x[lane + 2], x[lane + 3]};
+    best = next > best ? next : best;
+  }
+  return std::max(std::max(best[0], best[2]), std::max(best[1], best[3]));
 }
 
 // e^x = 2^n 2^r, with an integer n and |r| <= 1/2. Valid for |x| <= 80.

@@ -63,6 +63,12 @@ struct Strided {
     return spare;
   }
 
+  void fill(int64_t offset, int64_t count, float value) const {
+    with_element_type(dtype, [&](auto element) {
+      std::fill_n(static_cast<decltype(element)*>(data) + offset, count, static_cast<decltype(element)>(value));
+    });
+  }
+
   // Outputs are ours, so their columns are adjacent.
   void write(int64_t offset, int64_t count, const float* __restrict from, float factor = 1.f) const {
     with_element_type(dtype, [&](auto element) {

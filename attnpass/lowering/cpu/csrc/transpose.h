@@ -10,16 +10,6 @@ namespace attnpass {
 constexpr int kSquare = kLanes < 8 ? kLanes : 8;
 typedef float SquareRow __attribute__((vector_size(4 * kSquare)));
 
-// Lanes of `a`, then of `b`, by their numbers.
-template <int... kPicked>
-ATTNPASS_INLINE SquareRow picked(SquareRow a, SquareRow b) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, kPicked...);
-#else
-  return __builtin_shuffle(a, b, decltype(a < b){kPicked...});
-#endif
-}
-
 // Swaps the off-diagonal corners of each block of 2 * kSide rows and columns, then those of the smaller blocks.
 template <int kSide, int... kLane>
 ATTNPASS_INLINE void swap_corners(SquareRow (&x)[kSquare], std::integer_sequence<int, kLane...> lanes) {

@@ -1,0 +1,57 @@
+// How a call is cut into tasks, so that many threads get even shares of a batch of one.
+#pragma once
+
+#include <numeric>
+
+#include "rows.h"
+
+namespace attnpass {
+
+// An item is one block of queries in one head or, if there are few queries, all of them in some heads of a group.
+struct Items {
+  explicit Items(const Problem& p) : blocks(p.blocks()), group(p.heads / p.kv_heads) {
+    if (p.queries > kBlock || !are_few(p.queries) || (p.plan && p.plan.header().tiles.heads > 1)) return;
+    heads = ceil_div(group, ceil_div(group, kMostRows / std::max<int64_t>(p.queries, 1)));
+  }
+
+  int64_t per_kv_head() const { return ceil_div(group, heads) * blocks; }
+
+  // Later blocks come first: under a causal mask the cheap ones then even out the finish.
+  Rows rows(const Problem& p, int64_t b, int64_t kv_head, int64_t item) const {
+    const int64_t first = item / blocks * heads, query = (blocks - 1 - item % blocks) * kBlock;
+    return {b, kv_head * group + first, query, int(std::min(heads, group - first)), int(std::min<int64_t>(kBlock, p.queries - query))};
+  }
+
+  int64_t blocks, group, heads = 1;
+};
+
+// Into how many shares the keys of each of `tasks` tasks are cut.
+inline int64_t key_shares(const Problem& p, int64_t tasks, int64_t threads) {
+  if (tasks == 0 || tasks % threads == 0 || tasks >= 8 * threads) return 1;
+  return std::clamp<int64_t>(threads / std::gcd(tasks, threads), 1, std::max<int64_t>(p.keys / (2 * KeyShare::kRun), 1));
+}
+
+inline int64_t forward_key_shares(const Problem& p, int64_t threads) {
+  if (p.queries > kBlock || !are_few(p.queries)) return 1;
+  return key_shares(p, p.batches * p.kv_heads * Items(p).per_kv_head(), threads);
+}
+
+// Each share of a key head's items has sums of its own for K and V, and each share of its keys has its own for Q.
+struct BackwardShares {
+  int64_t items = 1, keys = 1;
+
+  // `owns_bias` says whether shares of the keys add to separate entries of the bias's gradient.
+  BackwardShares(const Problem& p, int64_t threads, bool wants_bias, bool owns_bias) {
+    constexpr int64_t kMostCopies = 8;  // bounds the memory of those sums
+    const int64_t owners = p.batches * p.kv_heads;
+    if (owners == 0 || owners % threads == 0 || owners >= 8 * threads) return;
+    const int64_t wanted = threads / std::gcd(owners, threads);
+    if (!wants_bias) items = std::clamp<int64_t>(std::min(wanted, Items(p).per_kv_head()), 1, kMostCopies);
+    if (!wants_bias || owns_bias) keys = std::min(key_shares(p, owners * items, threads), 2 * kMostCopies * (p.queries < p.keys / 8 ? 8 : 1));
+  }
+
+  // Items are dealt back and forth, which evens out a cost that falls from one to the next.
+  int64_t share_of(int64_t item) const { return item / items % 2 ? items - 1 - item % items : item % items; }
+};
+
+}  // namespace attnpass
