@@ -9,25 +9,29 @@ namespace attnpass {
 class Backward : QueryBlock {
  public:
   Backward(const Problem& p, const Gradients& grad)
-      : QueryBlock(p, p.takes_pairs() && grad.out.has_pairs(p.value_size)), grad_(grad), few_(p, grad), hidden_(p),
+      : QueryBlock(p, p.takes_pairs() && grad.out.has_pairs(p.value_size)), grad_(grad), items_(p),
+        key_sums_(p, grad.key, p.key_size), value_sums_(p, grad.value, p.value_size), few_(p, grad), hidden_(p),
         wide_keys_(p.key, paired() ? p.keys : 1, p.key_size), key_width_(round_up(p.key_size, kPanel)),
         value_width_(round_up(p.value_size, kPanel)), grad_outs_(kBlock * p.value_size),
         grad_queries_(kBlock * p.key_size), query_rows_(kBlock * key_width_), grad_out_rows_(kBlock * value_width_),
         slopes_(kStep * kPanel), grad_weights_(kStep * kPanel), weights_(kStep * kBlock), grad_scores_(kStep * kBlock),
         step_sums_(kStep * std::max(key_width_, value_width_)) {}
 
-  // Zeroes the sums for K and V that this thread owns. Both are contiguous.
-  void clear(const Owned& owned, int64_t kv_head) {
-    for (int64_t key = 0; key < p_.keys; key += KeyShare::kRun) {
-      const int64_t count = owned.keys.has(key) ? std::min<int64_t>(KeyShare::kRun, p_.keys - key) : 0;
-      std::fill_n(grad_.key.floats(grad_.key.offset(owned.key_slice, kv_head, key)), count * p_.key_size, 0.f);
-      std::fill_n(grad_.value.floats(grad_.value.offset(owned.key_slice, kv_head, key)), count * p_.value_size, 0.f);
+  // All items of one key head for which `takes` holds.
+  template <class Takes>
+  void run(int64_t b, int64_t kv_head, const Owned& owned, Takes takes) {
+    key_sums_.start(owned, kv_head), value_sums_.start(owned, kv_head);
+    for (int64_t item = 0; item < items_.per_kv_head(); ++item) {
+      if (!takes(item)) continue;
+      const Rows rows = items_.rows(p_, b, kv_head, item);
+      are_few(rows.queries) ? few_.run(rows, owned, key_sums_, value_sums_) : run_block(rows, owned);
     }
+    key_sums_.finish(), value_sums_.finish();
   }
 
-  void run_item(const Rows& rows, const Owned& owned) {
-    if (rows.heads > 1 || are_few(rows.queries)) return few_.run(rows, owned);
-    const int64_t b = rows.b, h = rows.first_head, block = rows.first_query / kBlock, slice = owned.key_slice;
+ private:
+  void run_block(const Rows& rows, const Owned& owned) {
+    const int64_t b = rows.b, h = rows.first_head, block = rows.first_query / kBlock;
     start(b, h, block);
     wide_keys_.turn_to(b, p_.kv_head(h));
     const Mode mode = read_rows(owned);
@@ -37,15 +41,14 @@ class Backward : QueryBlock {
       const float* values = values_.of(walk);
       const float* wide_keys = paired() ? wide_keys_.of(walk) : keys;
       for (int panel = 0; panel < panels_; ++panel) differentiate_panel(walk, mode, panel, keys, wide_keys, values);
-      add_to_keys(walk, weights_, grad_out_rows_, p_.value_size, grad_.value, slice);
-      add_to_keys(walk, grad_scores_, query_rows_, p_.key_size, grad_.key, slice);
+      add_to_keys(walk, weights_, grad_out_rows_, p_.value_size, value_sums_.floats());
+      add_to_keys(walk, grad_scores_, query_rows_, p_.key_size, key_sums_.floats());
     }
     float scales[kBlock];
     std::fill_n(scales, kBlock, p_.scale);
     write_rows(grad_queries_, p_.key_size, owned.grad_query, scales);
   }
 
- private:
   Mode read_rows(const Owned& owned) {
     lay_across_lanes(in_words(grad_.out), p_.value_size >> paired(), 1.f, grad_outs_);
     hidden_.start(b_, h_, block_);
@@ -133,25 +136,27 @@ class Backward : QueryBlock {
   }
 
   // to[key] += the sum over the block's rows of factors[key][row] * rows[row]
-  void add_to_keys(const KeyWalk& walk, const float* factors, float* rows, int64_t size, const Strided& to, int64_t slice) {
-    const int64_t width = round_up(size, kPanel), head = to.offset(slice, p_.kv_head(h_), 0);
+  void add_to_keys(const KeyWalk& walk, const float* factors, float* rows, int64_t size, float* to) {
+    const int64_t width = round_up(size, kPanel);
     const bool in_place = width == size && walk.adjacent();
     for (int64_t d = 0; d < width; d += kPanel) {
       if (in_place) {
-        float* corner = to.floats(head + walk.keys[0] * to.row_stride + d);
-        multiply_add({factors, kBlock, 1}, {rows + d, width}, {corner, to.row_stride}, walk.count, rows_);
+        float* corner = to + walk.keys[0] * size + d;
+        multiply_add({factors, kBlock, 1}, {rows + d, width}, {corner, size}, walk.count, rows_);
       } else {
         multiply({factors, kBlock, 1}, {rows + d, width}, {step_sums_ + d, width}, walk.count, rows_);
       }
     }
     for (int k = 0; !in_place && k < walk.count; ++k) {
-      float* __restrict total = to.floats(head + walk.keys[k] * to.row_stride);
+      float* __restrict total = to + walk.keys[k] * size;
       const float* __restrict added = step_sums_ + k * width;
       for (int64_t d = 0; d < size; ++d) total[d] += added[d];
     }
   }
 
   const Gradients& grad_;
+  Items items_;
+  KeySums key_sums_, value_sums_;
   RowBackward few_;
   HiddenKeys hidden_;
   PackedRows wide_keys_;  // for Q's gradient, while keys_ holds pairs

@@ -148,8 +148,9 @@ void add_weighted(const float* weights, int count, int64_t width, Visited<Elemen
   });
 }
 
-// to[keys[k]] += the sum over r of factors[r][k] * rows[r], for rows of `to` that hold `size` floats.
-inline void add_outer(const float* factors, const float* rows, int count, int64_t size, const KeyWalk& walk, float* to) {
+// Stores or adds to to[keys[k]] the sum over r of factors[r][k] * rows[r]. Rows of `to` hold `size` numbers.
+template <bool Adds, class Element>
+void outer_products(const float* factors, const float* rows, int count, int64_t size, const KeyWalk& walk, Element* to) {
   const int64_t width = round_up(size, kLanes);
   auto columns = [&]<int Vecs>(int64_t d) __attribute__((always_inline)) {
     for (int k = 0; k < walk.count; k += 2) {
@@ -164,13 +165,13 @@ inline void add_outer(const float* factors, const float* rows, int count, int64_
       ATTNPASS_UNROLL
       for (int j = 0; j < 2; ++j) {
         if (k + j == walk.count) break;
-        float* total = to + walk.keys[k + j] * size + d;
+        Element* total = to + walk.keys[k + j] * size + d;
         if (d + Vecs * kLanes > size) {
-          for (int lane = 0; lane < size - d; ++lane) total[lane] += sums[j][0][lane];
+          for (int lane = 0; lane < size - d; ++lane) total[lane] = Element((Adds ? float(total[lane]) : 0.f) + sums[j][0][lane]);
           continue;
         }
         ATTNPASS_UNROLL
-        for (int v = 0; v < Vecs; ++v) store(total + v * kLanes, load(total + v * kLanes) + sums[j][v]);
+        for (int v = 0; v < Vecs; ++v) narrow(total + v * kLanes, Adds ? widen(total + v * kLanes) + sums[j][v] : sums[j][v]);
       }
     }
   };

@@ -60,10 +60,10 @@ class RowResults {
  private:
   void settle(const Rows& rows) {
     Word as_written = 0, suspect = 0;
+    hidden_.start(rows.b, rows.first_head, rows.first_query / kBlock);
     for (int row = 0; row < rows.count(); ++row) {
       const RowState state = few_.states[row];
-      hidden_.start(rows.b, rows.head(row), rows.first_query / kBlock);
-      const Verdict verdict = hidden_.judge(rows.query(row), state.max);
+      const Verdict verdict = hidden_.judge(rows.head(row), rows.query(row), state.max);
       if (verdict == Verdict::kUniform && state.sum == 0.f) {
         write_uniform(rows.b, rows.head(row), rows.query(row));
       } else if (verdict != Verdict::kSettled) {
@@ -102,14 +102,14 @@ class Forward : QueryBlock, public RowResults {
         value_pairs_(paired() ? kStep * p.value_size : 0) {}
 
   void run_item(const Rows& rows) {
-    if (rows.heads > 1 || are_few(rows.queries)) return run(rows);
+    if (are_few(rows.queries)) return run(rows);
     const int64_t b = rows.b, h = rows.first_head, block = rows.first_query / kBlock;
     hidden_.start(b, h, block);
     start(b, h, block);
     attend(Mode::kVisible);
     Word uniform = 0;
     for (int row = 0; row < rows_; ++row) {
-      const Verdict verdict = hidden_.judge(first_row_ + row, row_max_[row]);
+      const Verdict verdict = hidden_.judge(h, first_row_ + row, row_max_[row]);
       if (verdict == Verdict::kUniform && row_sum_[row] == 0.f) uniform |= Word{1} << row;
       if (verdict != Verdict::kAsWritten) continue;
       attend(Mode::kAsWritten);

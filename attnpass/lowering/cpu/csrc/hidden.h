@@ -25,13 +25,13 @@ class HiddenKeys {
     highest_fill_ = !fills_ ? -kInf : p_.fill + (p_.hidden_adds_bias ? bias_.strong_reach : 0.f);
   }
 
-  // `row_max` is the row's largest visible score.
-  Verdict judge(int64_t row, float row_max) {
+  // `row_max` is the row's largest visible score. `h` shares its keys and its mask with the head given to start().
+  Verdict judge(int64_t h, int64_t row, float row_max) {
     const float highest = std::max(highest_fill_, bias_.faint_max);
     // No finite score makes up for the most negative float, which spares a pass over K.
     if (highest == -kInf || (highest < -3e38f && row_max > -1e30f)) return Verdict::kSettled;
     const bool scores_count = bias_.faint_max != -kInf || p_.hidden_adds_score;
-    const float reach = scores_count ? score_reach(row) : 0.f;
+    const float reach = scores_count ? score_reach(h, row) : 0.f;
     constexpr float kUnderflow = 104.f;  // e^-104 is zero in float32
     if (highest + reach < row_max - kUnderflow) return Verdict::kSettled;
     if (row_max != -kInf || p_.dropout) return Verdict::kAsWritten;
@@ -77,7 +77,7 @@ class HiddenKeys {
   }
 
   // A bound on |score| for this row, by Cauchy-Schwarz.
-  float score_reach(int64_t row) {
+  float score_reach(int64_t h, int64_t row) {
     if (first_visit(norm_of_)) {
       key_norm_ = 0.f;
       for (int64_t key = 0; key < p_.keys; ++key) {
@@ -85,7 +85,7 @@ class HiddenKeys {
         key_norm_ = norm > key_norm_ || norm != norm ? norm : key_norm_;
       }
     }
-    const float norm = squared_norm(p_.query, p_.query.offset(b_, h_, row));
+    const float norm = squared_norm(p_.query, p_.query.offset(b_, h, row));
     const float reach = 1.001f * std::abs(p_.scale) * std::sqrt(norm) * std::sqrt(key_norm_);
     return p_.softcap && reach > p_.softcap ? p_.softcap : reach;
   }

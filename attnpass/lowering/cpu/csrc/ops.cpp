@@ -78,8 +78,8 @@ Tensor empty_rows(const Problem& p) { return at::empty({p.batches, p.heads, p.qu
 at::ScalarType output_type(const Tensor& query, int64_t flags) { return flags & kWideOutput ? at::kFloat : query.scalar_type(); }
 
 Tensor empty_heads(const Problem& p, int64_t size, at::ScalarType type, int64_t flags) {
-  if (flags & kTokenMajor) return at::empty({p.batches, p.queries, p.heads, size}, type).transpose(1, 2);
-  return at::empty({p.batches, p.heads, p.queries, size}, type);
+  if (flags & kTokenMajor) return new_result({p.batches, p.queries, p.heads, size}, type).transpose(1, 2);
+  return new_result({p.batches, p.heads, p.queries, size}, type);
 }
 
 std::tuple<Tensor, Tensor, Tensor> attend(const Tensor& query, const Tensor& key, const Tensor& value,
@@ -123,12 +123,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> attend_backward(
   TORCH_CHECK(given(bias) || !wants_bias, "attnpass: there is no bias to differentiate");
 
   const bool owns_bias = wants_bias && !(flags & kBiasByDistance) && bias->size(3) == p.keys;
-  const Items items(p);
   const BackwardShares shares(p, thread_count(), wants_bias, owns_bias);
   const Tensor grad_query = empty_heads(p, p.key_size, type, flags), row_dot = empty_rows(p);
   const Tensor query_sums = shares.keys == 1 ? grad_query : at::empty({shares.keys * p.batches, p.heads, p.queries, p.key_size}, at::kFloat);
-  const Tensor grad_key = at::empty({shares.items * p.batches, p.kv_heads, p.keys, p.key_size}, at::kFloat);
-  const Tensor grad_value = at::empty({shares.items * p.batches, p.kv_heads, p.keys, p.value_size}, at::kFloat);
+  const at::ScalarType sum_type = shares.items == 1 ? type : at::kFloat;
+  const Tensor grad_key = new_result({shares.items * p.batches, p.kv_heads, p.keys, p.key_size}, sum_type);
+  const Tensor grad_value = new_result({shares.items * p.batches, p.kv_heads, p.keys, p.value_size}, sum_type);
   const Tensor grad_bias =
       wants_bias ? at::zeros({p.batches, p.heads, bias->size(2), bias->size(3)}, at::kFloat) : at::empty({0}, at::kFloat);
   Gradients grad;
@@ -146,10 +146,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> attend_backward(
       const int64_t share = task % per_owner / shares.keys;
       Owned owned{share * p.batches + b, grad.query, {task % shares.keys, shares.keys}};
       if (shares.keys > 1) owned.grad_query.data = grad.query.floats(owned.keys.index * p.batches * query_sums.stride(0));
-      backward.clear(owned, kv_head);
-      for (int64_t item = 0; item < items.per_kv_head(); ++item) {
-        if (shares.share_of(item) == share) backward.run_item(items.rows(p, b, kv_head, item), owned);
-      }
+      backward.run(b, kv_head, owned, [&](int64_t item) { return shares.share_of(item) == share; });
     };
   });
   auto summed = [&](const Tensor& sums, int64_t count) { return count == 1 ? sums : sums.unflatten(0, {count, -1}).sum(0); };

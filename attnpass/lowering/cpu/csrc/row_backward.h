@@ -9,7 +9,7 @@ namespace attnpass {
 struct Gradients {
   Strided out, log_sum_exp;  // given
   Strided query;             // written once per row and share of the keys
-  // Added to, in float32. One thread owns each part, which makes the sums deterministic.
+  // Summed in float32. One thread owns each part, which makes the sums deterministic.
   Strided key, value, bias;
   Strided row_dot;  // grad_out . out - grad_lse, from which the gradient of the sinks follows
 };
@@ -19,6 +19,52 @@ struct Owned {
   int64_t key_slice;  // its batch entry of Gradients::key and value
   Strided grad_query;
   KeyShare keys;
+};
+
+// One key head's gradient for K or V, whose rows are adjacent, while a task adds to its share of them.
+class KeySums {
+ public:
+  KeySums(const Problem& p, const Strided& result, int64_t size)
+      : p_(p), result_(result), size_(size), is_one_visit_(Items(p).per_kv_head() == 1 && are_few(p.queries)),
+        is_staged_(!is_one_visit_ && result.dtype != Dtype::kFloat32), staged_(is_staged_ ? p.keys * size : 0) {}
+
+  void start(const Owned& owned, int64_t kv_head) {
+    head_ = result_.offset(owned.key_slice, kv_head, 0), share_ = owned.keys;
+    if (is_one_visit_ && !p_.plan) return;  // every row will be written
+    each_run([&](int64_t first, int64_t count) {
+      is_staged_ ? void(std::fill_n(staged_ + first, count, 0.f)) : result_.fill(head_ + first, count, 0.f);
+    });
+  }
+
+  float* floats() const { return is_staged_ ? +staged_ : result_.floats(head_); }
+
+  // A single visit writes each row at once, in the result's own type.
+  void add(const float* factors, const float* rows, int count, const KeyWalk& walk) const {
+    if (!is_one_visit_) return outer_products<true>(factors, rows, count, size_, walk, floats());
+    with_element_type(result_.dtype, [&](auto element) {
+      outer_products<false>(factors, rows, count, size_, walk, static_cast<decltype(element)*>(result_.data) + head_);
+    });
+  }
+
+  void finish() const {
+    if (is_staged_) each_run([&](int64_t first, int64_t count) { result_.write(head_ + first, count, staged_ + first); });
+  }
+
+ private:
+  template <class Body>
+  void each_run(Body body) const {
+    for (int64_t key = share_.index * KeyShare::kRun; key < p_.keys; key += share_.count * KeyShare::kRun) {
+      body(key * size_, std::min<int64_t>(KeyShare::kRun, p_.keys - key) * size_);
+    }
+  }
+
+  const Problem& p_;
+  const Strided& result_;
+  const int64_t size_;
+  const bool is_one_visit_, is_staged_;
+  Scratch staged_;
+  int64_t head_ = 0;
+  KeyShare share_;
 };
 
 struct RowFacts {
@@ -37,7 +83,7 @@ struct RowFacts {
     for (; d < p.value_size; ++d) total += grad_out[d] * out[d];
     dot = total, max = *p.row_max.floats(at), log_sum = *p.row_log_sum.floats(at);
     if (owned.keys.index == 0) *grad.row_dot.floats(at) = dot;
-    as_written = max == -kInf ? p.empty_is_nan : hidden.judge(row, max) != Verdict::kSettled;
+    as_written = max == -kInf ? p.empty_is_nan : hidden.judge(h, row, max) != Verdict::kSettled;
     if (max == -kInf) max = p.empty_is_nan ? kNaN : 0.f;
   }
 };
@@ -48,19 +94,18 @@ class RowBackward : RowScores {
       : RowScores(p), grad_(grad), hidden_(p), grad_outs_(kMostRows * value_width_), grad_queries_(kMostRows * key_width_),
         grad_scores_(kMostRows * kStep) {}
 
-  void run(const Rows& rows, const Owned& owned) {
+  void run(const Rows& rows, const Owned& owned, const KeySums& key_sums, const KeySums& value_sums) {
     start(rows);
     read_rows(grad_.out, p_.value_size, grad_outs_);
     const int count = rows.count();
     Mode mode = Mode::kVisible;
+    hidden_.start(rows.b, rows.first_head, rows.first_query / kBlock);
     for (int row = 0; row < count; ++row) {
-      hidden_.start(rows.b, rows.head(row), rows.first_query / kBlock);
       const RowFacts facts(p_, grad_, owned, hidden_, rows.b, rows.head(row), rows.query(row), grad_outs_ + row * value_width_, spare_);
       row_max_[row] = facts.max, row_log_sum_[row] = facts.log_sum, row_dot_[row] = facts.dot;
       if (facts.as_written) mode = Mode::kAsWritten;
     }
     std::fill_n(+grad_queries_, count * key_width_, 0.f);
-    const int64_t kv_head = p_.kv_head(rows.first_head);
     for (KeyWalk keys = walk(mode, owned.keys); keys.next();) {
       raw_scores(keys);
       with_visited(p_.value, value_head_, p_.value_size, keys, spare_,
@@ -68,8 +113,7 @@ class RowBackward : RowScores {
       for (int row = 0; row < count; ++row) through_softmax(keys, mode, row);
       with_visited(p_.key, key_head_, p_.key_size, keys, spare_,
                    [&](auto visited) { add_weighted(grad_scores_, count, key_width_, visited, nullptr, grad_queries_, {}); });
-      add_outer(scores_, grad_outs_, count, p_.value_size, keys, grad_.value.floats(grad_.value.offset(owned.key_slice, kv_head, 0)));
-      add_outer(grad_scores_, queries_, count, p_.key_size, keys, grad_.key.floats(grad_.key.offset(owned.key_slice, kv_head, 0)));
+      value_sums.add(scores_, grad_outs_, count, keys), key_sums.add(grad_scores_, queries_, count, keys);
     }
     for (int row = 0; row < count; ++row) {
       owned.grad_query.write(rows.offset(owned.grad_query, row), p_.key_size, grad_queries_ + row * key_width_, p_.scale);

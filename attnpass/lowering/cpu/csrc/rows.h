@@ -14,8 +14,8 @@ struct Rows {
   int heads, queries;
 
   int count() const { return heads * queries; }
-  int64_t head(int row) const { return first_head + row / queries; }
-  int64_t query(int row) const { return first_query + row % queries; }
+  int64_t head(int row) const { return heads == 1 ? first_head : first_head + row / queries; }
+  int64_t query(int row) const { return first_query + (heads == 1 ? row : row % queries); }
   Rows only(int row) const { return {b, head(row), query(row), 1, 1}; }
   int64_t offset(const Strided& tensor, int row) const { return tensor.offset(b, head(row), query(row)); }
 };

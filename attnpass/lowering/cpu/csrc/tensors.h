@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
+#include <sys/mman.h>
 #include <torch/csrc/stable/c/shim.h>
 
 #include <atomic>
@@ -43,6 +44,18 @@ inline Strided view(const char* name, const Tensor& tensor, at::IntArrayRef size
 inline const Tensor& typed(const char* name, const Tensor& tensor, at::ScalarType type) {
   TORCH_CHECK(tensor.scalar_type() == type, "attnpass: ", name, " must be ", type, ", got ", tensor.scalar_type());
   return tensor;
+}
+
+// Uninitialised memory that a kernel will fill. Faulting it in 4 KiB at a time can take longer than the attention.
+inline Tensor new_result(at::IntArrayRef sizes, at::ScalarType type) {
+  Tensor result = at::empty(sizes, type);
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(result.data_ptr());
+  const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + result.nbytes()) & -kHugePage;
+  if (last > first + kHugePage) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+  return result;
 }
 
 inline int64_t thread_count() {
