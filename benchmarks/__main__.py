@@ -8,17 +8,31 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from benchmarks import masks
+from benchmarks.balance import balance
 from benchmarks.compile_time import compile_time
 from benchmarks.graph_size import graph_size
 from benchmarks.long_window import long_window
 from benchmarks.models import models
 from benchmarks.padding import padded_training, padding
 from benchmarks.plot import PANELS, save_plot
+from benchmarks.pretrained import pretrained
+from benchmarks.sweep import sweep
 
 SUITES = [masks.float32, masks.unmasked, masks.bfloat16, masks.irregular, masks.training, masks.decode, masks.small]
 SUITES = {
     suite.__name__: suite
-    for suite in [padding, padded_training, *SUITES, models, long_window, compile_time, graph_size]
+    for suite in [
+        padding,
+        padded_training,
+        pretrained,
+        *SUITES,
+        sweep,
+        balance,
+        models,
+        long_window,
+        compile_time,
+        graph_size,
+    ]
 }
 
 

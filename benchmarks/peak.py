@@ -1,5 +1,6 @@
 """The float32 multiply-add peak of the cores that torch uses."""
 
+import contextlib
 import subprocess
 import tempfile
 from pathlib import Path
@@ -41,12 +42,19 @@ int main() {
 """
 
 
-def peak_gflops():
+@contextlib.contextmanager
+def built(source):
+    """A program that may include the kernel's headers."""
     with tempfile.TemporaryDirectory() as folder:
-        program = str(Path(folder) / "peak")
-        flags = [flag for flag in build.compiler_flags() if flag != "-shared"]
-        command = [*compat.cpp_compiler(), *flags, f"-I{build.SOURCES}", "-xc++", "-", "-o", program]
-        subprocess.run(command, input=PROBE, text=True, check=True)
+        program, flags = str(Path(folder) / "probe"), [flag for flag in build.compiler_flags() if flag != "-shared"]
+        includes = [f"-I{build.SOURCES}", "-isystem", str(Path(torch.__file__).with_name("include"))]
+        command = [*compat.cpp_compiler(), *flags, *includes, "-xc++", "-", "-o", program]
+        subprocess.run(command, input=source, text=True, check=True)
+        yield program
+
+
+def peak_gflops():
+    with built(PROBE) as program:
 
         def all_cores():
             runs = [subprocess.Popen([program], stdout=subprocess.PIPE) for _ in range(torch.get_num_threads())]

@@ -8,7 +8,7 @@ import torch
 
 from attnpass.errors import Declined
 from attnpass.lowering import planned
-from attnpass.lowering.cpu import build, ops
+from attnpass.lowering.cpu import build, matrix_unit, ops
 from attnpass.lowering.kernel import Attended, Choice, Kernel, require_expressed
 from attnpass.masks.emit import Emitter
 from attnpass.plans.inputs import PlanInputs, check_plannable
@@ -18,6 +18,7 @@ from attnpass.site import Site
 MAX_LENGTH = 1 << 24
 # A smaller plan takes less time to make in C++ than to look up in Python.
 MIN_SCORES_TO_REUSE = 512 * 512
+FEW_QUERIES = 4
 
 
 def select(site: Site, requested: bool) -> Choice:
@@ -27,13 +28,17 @@ def select(site: Site, requested: bool) -> Choice:
         raise Declined(f"The kernel computes in float32, which is too narrow for {site.problem.dtype}.")
     if max(site.hint(axis.size) for axis in site.axes[2:]) > MAX_LENGTH:
         raise Declined(f"The sequence is longer than {MAX_LENGTH} tokens.")
-    if not requested and _torch_has_matrix_units(site.problem.dtype) and not site.problem.dropout:
-        raise Declined("torch's own kernel can use this processor's matrix units.")
     require_expressed(site)
     site = planned.without_unread_rows(site)
     check_plannable(site, requested)
     build.load()
-    return Choice(functools.partial(_emit, site), Skipping.TILES, reads_mask_values=True)
+    dtype, has_units = site.problem.dtype, _torch_has_matrix_units(site.problem.dtype)
+    uses_units = has_units and dtype == torch.bfloat16 and matrix_unit.wins()
+    # A few queries wait for memory, which no matrix unit helps with.
+    is_decoding = site.hint(site.axes.query.size) <= FEW_QUERIES
+    if has_units and not (uses_units or requested or site.problem.dropout or is_decoding):
+        raise Declined("torch's own kernel can use this processor's matrix units.")
+    return Choice(functools.partial(_emit, site, uses_units), Skipping.TILES, reads_mask_values=True)
 
 
 def _torch_has_matrix_units(dtype: torch.dtype) -> bool:
@@ -42,13 +47,14 @@ def _torch_has_matrix_units(dtype: torch.dtype) -> bool:
     return bool(torch.cpu.get_capabilities().get("amx_bf16" if dtype == torch.bfloat16 else "amx_fp16"))
 
 
-def _emit(site: Site, emitter: Emitter) -> Attended:
+def _emit(site: Site, uses_units: bool, emitter: Emitter) -> Attended:
     problem, call, inputs = site.problem, emitter.call, PlanInputs.of(site, emitter)
     op = ops.reusable_plan if site.hint(site.axes.query.size * site.axes.key.size) >= MIN_SCORES_TO_REUSE else ops.plan
     plan = inputs.plan(op, site, emitter) if inputs.code or inputs.bias else None
     # Backward reads the output, whose rounding shows in the gradients. Only eager's fused kernel does the same.
     wide = site.differentiable and problem.dtype.itemsize == 2 and not site.eager.merged_statistics
     flags = planned.flags(site, inputs.bias_by_distance) | (planned.Flag.WIDE_OUTPUT.value if wide else 0)
+    flags |= planned.Flag.MATRIX_UNIT.value if uses_units else 0
     tensors = *planned.tensors(site, inputs, emitter), plan, planned.seed(site, emitter)
     attend = ops.attend_differentiable if site.differentiable else ops.attend
     return planned.attended(site, emitter, call(attend, *tensors, *planned.numbers(site, flags)))

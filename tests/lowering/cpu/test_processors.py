@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from attnpass import compat
-from attnpass.lowering.cpu import build, flash, ops
+from attnpass.lowering.cpu import build, flash, matrix_unit, ops
 from attnpass.lowering.planned import Flag
 from tests.harness import check, padding, qkv
 from tests.lowering.cpu.test_properties import assert_near, random_case
@@ -23,8 +23,11 @@ DRIVER = str(Path(__file__).with_name("driver.cpp"))
 
 
 @pytest.fixture
-def pretend(monkeypatch):
+def pretend(monkeypatch, tmp_path):
     build.load()
+    monkeypatch.setenv("ATTNPASS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(matrix_unit.cache, "seconds", lambda call, _: 1.0)
+    monkeypatch.setattr(matrix_unit, "wins", matrix_unit.wins.__wrapped__)
 
     def pretend(vectors="DEFAULT", **capabilities):
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
@@ -119,3 +122,16 @@ def test_torch_keeps_float32_on_apple_silicon(pretend, monkeypatch):
     monkeypatch.setattr(flash, "platform", SimpleNamespace(machine=lambda: "arm64"))
     assert_kernel("sliced_sdpa", torch.float32)
     assert_kernel("cpu_flash", torch.bfloat16)
+
+
+@pytest.mark.parametrize(("our_seconds", "kernel"), [(1.0, "cpu_flash"), (3.0, "sliced_sdpa")])
+def test_the_matrix_unit_is_used_where_a_timing_says_that_it_wins(pretend, monkeypatch, tmp_path, our_seconds, kernel):
+    def attend(q, k, v, keep):
+        return sdpa(q, k, v, keep[:, None, None])
+
+    pretend(amx_bf16=True)
+    monkeypatch.setattr(matrix_unit.cache, "seconds", lambda call, _: our_seconds if call.func is ops.attend else 2.0)
+    compiled = check(attend, *qkv(dtype=torch.bfloat16, requires_grad=True), padding(70, 31), expect=kernel)
+    calls = [node for node in compiled.nodes() if node.target is ops.attend_differentiable]
+    assert [bool(call.args[-1] & Flag.MATRIX_UNIT) for call in calls] == [True] * (kernel == "cpu_flash")
+    assert len(list(tmp_path.glob("matrix_unit_*.json"))) == 1

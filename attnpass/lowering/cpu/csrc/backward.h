@@ -32,7 +32,9 @@ class Backward : QueryBlock {
  private:
   void run_block(const Rows& rows, const Owned& owned) {
     const int64_t b = rows.b, h = rows.first_head, block = rows.first_query / kBlock;
-    start(b, h, block);
+    const int tail = in_tail(rows.queries);
+    if (tail) few_.run({b, h, rows.first_query + rows.queries - tail, 1, tail}, owned, key_sums_, value_sums_);
+    start(b, h, block, rows.queries - tail);
     wide_keys_.turn_to(b, p_.kv_head(h));
     const Mode mode = read_rows(owned);
     std::fill_n(+grad_queries_, panels_ * kPanel * p_.key_size, 0.f);

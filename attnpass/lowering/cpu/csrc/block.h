@@ -30,9 +30,9 @@ class QueryBlock {
   bool paired() const { return paired_; }
   Strided in_words(const Strided& rows) const { return paired() ? rows.as_pairs() : rows; }
 
-  void start(int64_t b, int64_t h, int64_t block) {
+  void start(int64_t b, int64_t h, int64_t block, int rows) {
     b_ = b, h_ = h, block_ = block, first_row_ = block * kBlock;
-    rows_ = std::min<int64_t>(kBlock, p_.queries - first_row_);
+    rows_ = rows;
     panels_ = ceil_div(rows_, kPanel);
     all_zero_bias_ = p_.summary(b, h, block).strong_reach == 0.f;
     keys_.turn_to(b, p_.kv_head(h));

@@ -36,6 +36,9 @@ ATTNPASS_INLINE void with_visited(const Strided& from, int64_t head, int64_t siz
   body(Visited<float>{spare, width, order, walk.count});
 }
 
+// In each four lanes: the even ones of a first vector, then those of a second.
+constexpr int even_lane(int lane) { return lane / 4 * 4 + lane % 2 * 2 + (lane & 2 ? kLanes : 0); }
+
 // Halves the number of vectors until lane i holds the sum of what was x[i].
 template <int kSide, int... kLane>
 ATTNPASS_INLINE Vec sum_each(Vec* x, std::integer_sequence<int, kLane...> lanes) {
@@ -43,8 +46,12 @@ ATTNPASS_INLINE Vec sum_each(Vec* x, std::integer_sequence<int, kLane...> lanes)
   ATTNPASS_UNROLL
   for (int i = 0; i < kLanes / kSide / 2; ++i) {
     const Vec a = x[2 * i], b = x[2 * i + 1];
-    x[i] = picked<(kLane & kSide ? kLanes + kLane : kLane)...>(a, b) +
-           picked<(kLane & kSide ? kLanes + kLane - kSide : kLane + kSide)...>(a, b);
+    if constexpr (kSide < 4) {
+      x[i] = picked<even_lane(kLane)...>(a, b) + picked<even_lane(kLane) + 1 ...>(a, b);
+    } else {
+      x[i] = picked<(kLane & kSide ? kLanes + kLane : kLane)...>(a, b) +
+             picked<(kLane & kSide ? kLanes + kLane - kSide : kLane + kSide)...>(a, b);
+    }
   }
   if constexpr (2 * kSide < kLanes) return sum_each<2 * kSide>(x, lanes);
   return x[0];
@@ -59,26 +66,9 @@ ATTNPASS_INLINE void each_row_tile(int rows, Body body) {
   if (rows & 1) body.template operator()<1>(first);
 }
 
-// Asks for rows that will be read soon, a share with each call, so that memory works while the products run.
-class Prefetcher {
- public:
-  Prefetcher() = default;
-  Prefetcher(const Strided& from, int64_t head, int64_t size, const int32_t* keys, int count, int ahead)
-      : from_(&from), head_(head + ahead * from.row_stride), size_(size), keys_(keys), count_(count) {}
-  ATTNPASS_INLINE void row(int k) const {
-    if (k < count_) from_->prefetch(head_ + keys_[k] * from_->row_stride, size_);
-  }
-
- private:
-  const Strided* from_ = nullptr;
-  int64_t head_ = 0, size_ = 0;
-  const int32_t* keys_ = nullptr;
-  int count_ = 0;
-};
-
 // to[r][k] = rows[r] . keys[k], with rows of `to` kStep apart. `width` is a multiple of kLanes.
 template <class Element>
-void dot_products(const float* rows, int count, int64_t width, Visited<Element> keys, float* to, Prefetcher next) {
+void dot_products(const float* rows, int count, int64_t width, Visited<Element> keys, float* to) {
   each_row_tile(count, [&]<int R>(int first) __attribute__((always_inline)) {
     constexpr int kKeys = kLanes / R;
     const float* const tile = rows + first * width;
@@ -86,12 +76,15 @@ void dot_products(const float* rows, int count, int64_t width, Visited<Element> 
       Vec sums[kLanes] = {};
       const Element* key[kKeys];
       ATTNPASS_UNROLL
-      for (int j = 0; j < kKeys; ++j) {
-        key[j] = keys[k + j];
-        if (first == 0) next.row(k + j);
+      for (int j = 0; j < kKeys; ++j) key[j] = keys[k + j];
+      // One row waits for memory, which is fastest when it is read in order.
+      ATTNPASS_UNROLL
+      for (int j = 0; R == 1 && j < kKeys; ++j) {
+        _Pragma("GCC unroll 4")
+        for (int64_t d = 0; d < width; d += kLanes) sums[j] += load(tile + d) * widen(key[j] + d);
       }
       _Pragma("GCC unroll 2")
-      for (int64_t d = 0; d < width; d += kLanes) {
+      for (int64_t d = 0; R > 1 && d < width; d += kLanes) {
         Vec row[R];
         ATTNPASS_UNROLL
         for (int r = 0; r < R; ++r) row[r] = load(tile + r * width + d);
@@ -113,15 +106,13 @@ void dot_products(const float* rows, int count, int64_t width, Visited<Element> 
 
 // totals[r] = carry[r] * totals[r] + the sum over k of weights[r][k] * values[k]
 template <class Element>
-void add_weighted(const float* weights, int count, int64_t width, Visited<Element> values, const float* carry,
-                  float* totals, Prefetcher next) {
+void add_weighted(const float* weights, int count, int64_t width, Visited<Element> values, const float* carry, float* totals) {
   each_row_tile(count, [&]<int R>(int first) __attribute__((always_inline)) {
     auto columns = [&]<int Vecs>(int64_t d) __attribute__((always_inline)) {
       Vec sums[R][Vecs] = {};
       const float* const weight = weights + first * kStep;
       for (int k = 0; k < values.count; ++k) {
         const Element* value = values[k] + d;
-        if (first == 0 && d == 0) next.row(k);
         Vec features[Vecs];
         ATTNPASS_UNROLL
         for (int v = 0; v < Vecs; ++v) features[v] = widen(value + v * kLanes);

@@ -104,8 +104,10 @@ class Forward : QueryBlock, public RowResults {
   void run_item(const Rows& rows) {
     if (are_few(rows.queries)) return run(rows);
     const int64_t b = rows.b, h = rows.first_head, block = rows.first_query / kBlock;
+    const int tail = in_tail(rows.queries);
+    if (tail) run({b, h, rows.first_query + rows.queries - tail, 1, tail});
     hidden_.start(b, h, block);
-    start(b, h, block);
+    start(b, h, block, rows.queries - tail);
     attend(Mode::kVisible);
     Word uniform = 0;
     for (int row = 0; row < rows_; ++row) {

@@ -109,10 +109,10 @@ class RowBackward : RowScores {
     for (KeyWalk keys = walk(mode, owned.keys); keys.next();) {
       raw_scores(keys);
       with_visited(p_.value, value_head_, p_.value_size, keys, spare_,
-                   [&](auto values) { dot_products(grad_outs_, count, value_width_, values, grad_scores_, {}); });
+                   [&](auto values) { dot_products(grad_outs_, count, value_width_, values, grad_scores_); });
       for (int row = 0; row < count; ++row) through_softmax(keys, mode, row);
       with_visited(p_.key, key_head_, p_.key_size, keys, spare_,
-                   [&](auto visited) { add_weighted(grad_scores_, count, key_width_, visited, nullptr, grad_queries_, {}); });
+                   [&](auto visited) { add_weighted(grad_scores_, count, key_width_, visited, nullptr, grad_queries_); });
       value_sums.add(scores_, grad_outs_, count, keys), key_sums.add(grad_scores_, queries_, count, keys);
     }
     for (int row = 0; row < count; ++row) {

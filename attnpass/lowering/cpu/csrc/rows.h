@@ -20,8 +20,11 @@ struct Rows {
   int64_t offset(const Strided& tensor, int row) const { return tensor.offset(b, head(row), query(row)); }
 };
 
-// Whether so many queries of a block would leave a third of their panels empty.
-constexpr bool are_few(int64_t queries) { return 3 * queries < 2 * round_up(queries, kPanel); }
+// Whether so many queries would leave a third of a panel empty.
+constexpr bool are_few(int64_t queries) { return 3 * queries < 2 * kPanel; }
+
+// The last queries of a block, if they would leave most of a panel empty.
+constexpr int in_tail(int queries) { return 2 * (queries % kPanel) <= kPanel ? queries % kPanel : 0; }
 
 class RowScores {
  protected:
@@ -50,11 +53,10 @@ class RowScores {
     return {p_, mode, rows_.b, rows_.first_head, rows_.first_query / kBlock, wanted, share};
   }
 
-  // Leaves the scaled and capped products in scores_, and meanwhile asks for V.
+  // Leaves the scaled and capped products in scores_.
   void raw_scores(const KeyWalk& walk) {
-    const Prefetcher values(p_.value, value_head_, p_.value_size, walk.keys, walk.count, 0);
     with_visited(p_.key, key_head_, p_.key_size, walk, spare_,
-                 [&](auto keys) { dot_products(queries_, rows_.count(), key_width_, keys, scores_, values); });
+                 [&](auto keys) { dot_products(queries_, rows_.count(), key_width_, keys, scores_); });
     for (int row = 0; p_.softcap && row < rows_.count(); ++row) {
       for (int k = 0; k < walk.count; k += kLanes) store(scores_of(row) + k, capped(p_, load(scores_of(row) + k)));
     }
@@ -130,10 +132,8 @@ class RowForward : RowScores {
       raw_scores(keys);
       float carry[kMostRows];
       for (int row = 0; row < rows.count(); ++row) mask_scores(keys, mode, row), carry[row] = weigh(keys, row);
-      // The next step's keys most likely follow this step's.
-      const Prefetcher next(p_.key, key_head_, p_.key_size, keys.keys, keys.count == kStep ? kStep : 0, kStep);
       with_visited(p_.value, value_head_, p_.value_size, keys, spare_,
-                   [&](auto values) { add_weighted(scores_, rows.count(), value_width_, values, carry, totals_, next); });
+                   [&](auto values) { add_weighted(scores_, rows.count(), value_width_, values, carry, totals_); });
     }
   }
 

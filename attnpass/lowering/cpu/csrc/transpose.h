@@ -10,31 +10,44 @@ namespace attnpass {
 constexpr int kSquare = kLanes < 8 ? kLanes : 8;
 typedef float SquareRow __attribute__((vector_size(4 * kSquare)));
 
-// Swaps the off-diagonal corners of each block of 2 * kSide rows and columns, then those of the smaller blocks.
-template <int kSide, int... kLane>
-ATTNPASS_INLINE void swap_corners(SquareRow (&x)[kSquare], std::integer_sequence<int, kLane...> lanes) {
+// Four floats of a row, and in a wider vector those of the row four further on.
+ATTNPASS_INLINE SquareRow quads(const float* from, int64_t stride) {
+#if defined(__AVX2__) && ATTNPASS_LANES >= 8
+  return _mm256_loadu2_m128(from + 4 * stride, from);
+#else
+  SquareRow x;
+  for (int lane = 0; lane < kSquare; ++lane) x[lane] = from[lane / 4 * 4 * stride + lane % 4];
+  return x;
+#endif
+}
+
+// Four columns of kSquare rows become four rows. No shuffle leaves its 128 bits, which keeps each to one instruction.
+template <int... kLane>
+ATTNPASS_INLINE void transpose_quads(const float* from, int64_t from_stride, float* to, int64_t to_stride,
+                                     std::integer_sequence<int, kLane...>) {
+  SquareRow pairs[4];
   ATTNPASS_UNROLL
-  for (int i = 0; i < kSquare; ++i) {
-    if (i & kSide) continue;
-    const SquareRow upper = x[i], lower = x[i + kSide];
-    x[i] = picked<(kLane & kSide ? kSquare + kLane - kSide : kLane)...>(upper, lower);
-    x[i + kSide] = picked<(kLane & kSide ? kSquare + kLane : kLane + kSide)...>(upper, lower);
+  for (int i = 0; i < 4; i += 2) {
+    const SquareRow a = quads(from + i * from_stride, from_stride), b = quads(from + (i + 1) * from_stride, from_stride);
+    pairs[i] = picked<(kLane / 4 * 4 + kLane % 4 / 2 + kLane % 2 * kSquare)...>(a, b);
+    pairs[i + 1] = picked<(kLane / 4 * 4 + kLane % 4 / 2 + kLane % 2 * kSquare + 2)...>(a, b);
   }
-  if constexpr (kSide > 1) swap_corners<kSide / 2>(x, lanes);
+  ATTNPASS_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    store(to + 2 * i * to_stride, picked<(kLane & 2 ? kSquare + kLane - 2 : kLane)...>(pairs[i], pairs[i + 2]));
+    store(to + (2 * i + 1) * to_stride, picked<(kLane & 2 ? kSquare + kLane : kLane + 2)...>(pairs[i], pairs[i + 2]));
+  }
 }
 
 // to[c][r] = from[r][c]
 inline void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int64_t rows,
                       int64_t columns) {
-  const int64_t whole_rows = rows - rows % kSquare, whole_columns = columns - columns % kSquare;
+  const int64_t whole_rows = rows - rows % kSquare, whole_columns = columns - columns % 4;
   for (int64_t r = 0; r < whole_rows; r += kSquare) {
-    for (int64_t c = 0; c < whole_columns; c += kSquare) {
-      SquareRow x[kSquare];
-      ATTNPASS_UNROLL
-      for (int i = 0; i < kSquare; ++i) x[i] = load<SquareRow>(from + (r + i) * from_stride + c);
-      swap_corners<kSquare / 2>(x, std::make_integer_sequence<int, kSquare>{});
-      ATTNPASS_UNROLL
-      for (int i = 0; i < kSquare; ++i) store(to + (c + i) * to_stride + r, x[i]);
+    _Pragma("GCC unroll 2")
+    for (int64_t c = 0; c < whole_columns; c += 4) {
+      transpose_quads(from + r * from_stride + c, from_stride, to + c * to_stride + r, to_stride,
+                      std::make_integer_sequence<int, kSquare>{});
     }
   }
   for (int64_t r = whole_columns == columns ? whole_rows : 0; r < rows; ++r) {

@@ -1,23 +1,18 @@
 """Checks and times a variant of gpu_flash once on each device, and remembers what came of it."""
 
-import contextlib
 import functools
-import hashlib
 import itertools
-import json
 import math
 import threading
 import time
 import warnings
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from attnpass.errors import AttnpassWarning, Declined
-from attnpass.lowering.cache import cache_folder
+from attnpass.lowering import cache
 from attnpass.lowering.cuda.flash import trials
 from attnpass.lowering.cuda.flash.variant import Tiling, Variant, candidates
 
@@ -61,16 +56,13 @@ def remembered(variant: Variant, backward: bool, device: torch.device, device_na
 def _file(variant: Variant, backward: bool, device_name: str) -> Path:
     import triton
 
-    identity = hashlib.sha256(repr((variant, backward, device_name, torch.__version__, triton.__version__)).encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
-        identity.update(source.read_bytes())
-    return cache_folder() / f"gpu_flash_{identity.hexdigest()[:20]}.json"
+    facts = variant, backward, device_name, triton.__version__
+    return cache.verdict_file("gpu_flash", facts, Path(__file__).parent.glob("*.py"))
 
 
 @functools.cache
 def _verdict(file: Path, variant: Variant, backward: bool, device: torch.device) -> Tuning | str:
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # a damaged entry is made anew
-        stored = json.loads(file.read_bytes())
+    if (stored := cache.read_verdict(file)) is not None:
         return stored if isinstance(stored, str) else Tuning(tuple(stored["tilings"]), stored["pays_from"])
     found: Tuning | str
     try:
@@ -83,9 +75,7 @@ def _verdict(file: Path, variant: Variant, backward: bool, device: torch.device)
         found = f"It failed its check on this device: {error}"
     except Exception as error:  # such as a missing compiler, which the user may mend, so it is not stored
         return f"It does not run on this device ({type(error).__name__}: {str(error).strip()[-200:]})."
-    with contextlib.suppress(OSError):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps(found if isinstance(found, str) else asdict(found)))
+    cache.write_verdict(file, found if isinstance(found, str) else asdict(found))
     return found
 
 
@@ -103,7 +93,7 @@ def _tuned(variant: Variant, backward: bool, device: torch.device) -> Tuning:
 
     def seconds(tilings: list[Tiling]) -> float:
         try:
-            return _seconds(functools.partial(race.ours, _flat(tilings)), device)
+            return cache.seconds(functools.partial(race.ours, _flat(tilings)), device)
         except OutOfResources:
             return math.inf
 
@@ -120,20 +110,7 @@ def _tuned(variant: Variant, backward: bool, device: torch.device) -> Tuning:
     pays_from = 4 * race.scores
     for length in _LENGTHS:
         race = trials.Race(variant, backward, device, length)
-        if _seconds(functools.partial(race.ours, _flat(chosen)), device) > _seconds(race.sdpa, device):
+        if cache.seconds(functools.partial(race.ours, _flat(chosen)), device) > cache.seconds(race.sdpa, device):
             break
         pays_from = race.scores
     return Tuning(_flat(chosen), pays_from)
-
-
-def _seconds(call: Callable[[], Any], device: torch.device) -> float:
-    """By the host's clock, since the cost of a launch counts too."""
-    samples = []
-    for repeats in (1, 4, 4, 4):  # the first compiles
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        samples.append((time.perf_counter() - start) / repeats)
-    return min(samples[1:])

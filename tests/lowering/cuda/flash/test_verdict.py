@@ -65,7 +65,7 @@ def test_the_timing_says_from_which_size_it_pays(ours, pays_from):
     def seconds(call, device):
         return 2.0 if getattr(call, "__name__", "") == "sdpa" else ours
 
-    with mock.patch.object(trials, "check"), mock.patch.object(verdict, "_seconds", seconds):
+    with mock.patch.object(trials, "check"), mock.patch.object(verdict.cache, "seconds", seconds):
         assert in_a_new_process().pays_from == pays_from
 
 
