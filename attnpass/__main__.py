@@ -9,6 +9,7 @@ from tabulate import tabulate
 
 from attnpass import lowering, selfcheck
 from attnpass.errors import ConfigError
+from attnpass.lowering.cpu import build
 from attnpass.passes import PASSES
 from attnpass.selfcheck import machine, workers
 
@@ -46,6 +47,8 @@ def _parser() -> argparse.ArgumentParser:
             metavar="MODULE",
             help="first import this module or .py file, which registers passes or kernels of your own",
         )
+    summary = "Build the native CPU kernel into its cache, so that later processes need no compiler for it."
+    commands.add_parser("build", help=summary, description=summary)
     check = commands.choices["selfcheck"]
     check.add_argument("--device", help="such as cpu or cuda:1; by default the first of cuda, mps, npu and cpu")
     check.add_argument("--kernel", action="append", default=[], metavar="NAME", help="only this kernel; may repeat")
@@ -61,6 +64,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     """The exit status: 1 for a wrong result or a crash, 2 for a bad argument."""
     parser = _parser()
     given = parser.parse_args(argv)
+    if given.command == "build":
+        try:
+            print(build.fill_cache())
+        except (OSError, RuntimeError) as error:
+            parser.exit(1, f"attnpass: the native CPU kernel could not be built. {error}\n")
+        return 0
     try:
         workers.load(given.imports)
         if given.command == "passes":

@@ -94,16 +94,3 @@ def _measuring(compiled: Callable[..., Any], probe: Probe, dump: Dump | None, on
 
 
 backend = Backend()
-
-
-def explain(model: Callable[..., Any], **options: Any) -> Callable[..., Report]:
-    """`explain(model, **options)(*args, **kwargs)` runs the model once and reports on its attention."""
-    config.resolve(options)
-
-    def run(*args: Any, **kwargs: Any) -> Report:
-        report = Report()
-        with compat.compiled_apart(model, Backend(report, previews=True), options) as compiled:
-            compiled(*args, **kwargs)
-        return report
-
-    return run

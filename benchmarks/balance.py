@@ -25,7 +25,8 @@ int main(int, char** given) {
     for (int64_t task = 0; task < (backward ? shares.items : items.per_kv_head()) * key_count; ++task) {
       double work = 0;
       for (int64_t item = 0; item < items.per_kv_head(); ++item) {
-        if ((backward ? shares.share_of(item) : item) == task / key_count) work += scores(item, {task % key_count, key_count});
+        const bool takes = (backward ? shares.share_of(item) : item) == task / key_count;
+        if (takes) work += scores(item, {task % key_count, key_count});
       }
       std::printf("%f\n", work);
     }

@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import functools
-import inspect
 import operator
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -137,6 +136,10 @@ def bind_new_sizes(node: torch.fx.Node) -> None:
     node.meta["unbacked_bindings"] = compute_unbacked_bindings(tree_leaves(value)[0].fake_mode.shape_env, value)
 
 
+def ragged_dim(jagged: Any) -> int:
+    return int(jagged._ragged_idx)
+
+
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether vmap, grad or another torch.func transform wraps the tensor."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
@@ -174,6 +177,16 @@ def reshapes_in_place(name: str) -> bool:
     return packet is not None and any(torch.Tag.inplace_view in getattr(packet, x).tags for x in packet.overloads())
 
 
+def sdpa_switches() -> tuple[bool, bool]:
+    return torch._C._get_flash_sdp_enabled(), torch._C._get_math_sdp_enabled()
+
+
+def is_observed() -> bool:
+    """Whether a tracer, a torch.func transform or forward-mode AD would have to follow the next op."""
+    in_transform = torch._C._functorch.peek_interpreter_stack() is not None
+    return in_transform or in_dual_level() or torch._C._get_tracing_state() is not None
+
+
 def in_dual_level() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
@@ -181,6 +194,11 @@ def in_dual_level() -> bool:
 def symbols_are_known_to_vary() -> bool:
     """Without dynamic=True, Dynamo makes a number symbolic only after it has seen it change."""
     return torch._dynamo.config.assume_static_by_default
+
+
+def run_on_cpu(op: OpOverload, *arguments: Any) -> Any:
+    """The operator's CPU kernel, even if it has no tensor to dispatch on."""
+    return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *arguments)
 
 
 def schema_text(op: OpOverload) -> str:
@@ -296,14 +314,31 @@ def without_guards() -> Iterator[None]:
         _adds_guards.reset(token)
 
 
+_collected_guards = contextvars.ContextVar[list[Callable[[], bool]] | None]("attnpass_guards", default=None)
+
+
+@contextlib.contextmanager
+def collected_guards() -> Iterator[list[Callable[[], bool]]]:
+    """For a graph that Dynamo did not trace."""
+    guards: list[Callable[[], bool]] = []
+    token = _collected_guards.set(guards)
+    try:
+        yield guards
+    finally:
+        _collected_guards.reset(token)
+
+
 def recompile_unless(still_valid: Callable[[], bool], description: str) -> None:
-    """Add a guard to the frame that Dynamo is compiling."""
+    """Add a guard to the frame that Dynamo is compiling, or to those that `collected_guards` gathers."""
+    if (collected := _collected_guards.get()) is not None:
+        return collected.append(still_valid)
 
     def add(builder: Any, guard: Any) -> None:
         builder.guard_manager.root.add_lambda_guard(lambda _frame: still_valid(), [description], guard.user_stack)
 
     if TracingContext.try_get() is not None and _adds_guards.get():
         install_guard(GlobalStateSource().make_guard(add))
+    return None
 
 
 def backend_names() -> list[str]:
@@ -348,14 +383,3 @@ def cpp_compiler() -> list[str]:
 
 def uses_cxx11_abi() -> bool:
     return torch._C._GLIBCXX_USE_CXX11_ABI
-
-
-@contextlib.contextmanager
-def compiled_apart(model: Callable[..., Any], backend: Any, options: Mapping[str, Any]) -> Iterator[Callable[..., Any]]:
-    """torch.compile, clear of the recompile limit and the shape history of the user's own compilations."""
-    isolated = (
-        {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
-    )
-    limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), 1 << 20)
-    with torch._dynamo.config.patch({"automatic_dynamic_shapes": False, **limits}):
-        yield torch.compile(model, backend=backend, options=dict(options), **isolated)  # type: ignore[call-overload]

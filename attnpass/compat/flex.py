@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,6 +47,22 @@ def in_operands_fake_mode() -> contextlib.AbstractContextManager[Any]:
     """FlexAttention traces its gradient in the backend's fake mode, which is not that of the graph's values."""
     outside: contextlib.AbstractContextManager[Any] = private(TRACING)(None)
     return outside
+
+
+def flex_attention_on_any_device() -> Any:
+    """torch's function with all its checks but that of the device, which refuses the NPU and gradients on the CPU."""
+    original = private("torch.nn.attention.flex_attention.flex_attention")
+    # Without `__name__`, Dynamo reads these globals and not those of torch's module.
+    scope = {name: x for name, x in original.__globals__.items() if name != "__name__"} | {
+        "_validate_device": _any_device
+    }
+    copy = types.FunctionType(original.__code__.replace(), scope, original.__name__, original.__defaults__)
+    copy.__kwdefaults__ = original.__kwdefaults__
+    return copy
+
+
+def _any_device(*tensors: torch.Tensor) -> None:
+    pass
 
 
 def kernel_options(operands: Sequence[torch.Tensor], log_sum_exp: bool) -> dict[str, Any]:

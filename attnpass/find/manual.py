@@ -7,13 +7,15 @@ show up only in the indices of those terms, which say what each axis means.
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sympy
 import torch
+from sympy.logic.boolalg import Boolean
 from torch.fx import Node
 
 from attnpass.errors import Declined
+from attnpass.find import surroundings, zeroing
 from attnpass.find.operands import site_dtype
 from attnpass.find.products import Product, as_product
 from attnpass.find.roles import Roles
@@ -23,6 +25,8 @@ from attnpass.graph.nodes import (
     as_number,
     example,
     is_torch_call,
+    name_of,
+    shape_of,
     torch_name,
     value_readers,
     written_by,
@@ -36,17 +40,42 @@ from attnpass.site import Eager, Place, Problem, Site
 
 aten = torch.ops.aten
 _HALF = (torch.float16, torch.bfloat16)
-_SOFTMAXES = ("softmax", "_softmax", "_safe_softmax", "special_softmax")
 
 
 def find(node: Node, lifter: Lifter) -> Site | None:
-    if torch_name(node) not in _SOFTMAXES or not isinstance(argument(node, 1, "dim"), int):
+    if torch_name(node) not in surroundings.SOFTMAXES or not isinstance(argument(node, 1, "dim"), int):
         return None
     carriers, second = _product_after(node, lifter)
     if second is None:
+        _refuse_if_between_products(node, carriers)
         return None
     require_plain([node, second.node, *second.operands])
-    return _Match(node, second, carriers, lifter).site()
+    if (match := _Match(node, second, carriers, lifter)).follows_a_product():
+        return match.site()
+    if not (scores := surroundings.scores_before(node)):
+        return None
+    # A long mask may have taken the scores past the lifter's budget. Then the masks alone become leaves.
+    plainer = lifter.stopping_at(lambda x: x not in scores and x not in carriers)
+    if (match := _Match(node, second, carriers, plainer)).follows_a_product():
+        return match.site()
+    unknown = max(
+        (x for x in scores if x is not node and not plainer.understands(x) and not as_product(x)), default=None
+    )
+    if unknown is None:
+        raise Declined("The scores go through more steps than can be analysed.")
+    raise Declined(f"The scores go through `{name_of(unknown)}`, which no kernel applies there.")
+
+
+def _refuse_if_between_products(softmax: Node, carriers: set[Node]) -> None:
+    if not surroundings.scores_before(softmax):
+        return
+    products, between = surroundings.products_after(softmax)
+    if products:
+        unknown = min((x for x in between if x not in carriers), default=between[-1])
+        raise Declined(f"The weights go through `{name_of(unknown)}` before the second product.")
+    output = softmax.graph.output_node()
+    if not carriers.isdisjoint(output.all_input_nodes) and surroundings.line_of_graph_break(output):
+        raise Declined(surroundings.why_needed_outside(output))
 
 
 def _product_after(softmax: Node, lifter: Lifter) -> tuple[set[Node], Product | None]:
@@ -83,26 +112,22 @@ class _Factors:
 
 class _Match:
     def __init__(self, softmax: Node, second: Product, carriers: set[Node], lifter: Lifter) -> None:
-        self.softmax, self.second, self.lifter = softmax, second, lifter
+        self.softmax, self.second, self.carriers, self.lifter = softmax, second, carriers, lifter
         self.side = 0 if second.operands[0] in carriers else 1
         self.input: Node = argument(softmax, 0, "input")
         self.logits = lifter.read(self.input, softmax).to(example(softmax).dtype)
         self.dim = argument(softmax, 1, "dim") % max(len(self.logits.shape), 1)
         self.dropout = 0.0
+        self.zeroing: tuple[Boolean, bool] | None = None
 
     def site(self) -> Site | None:
         second, lifter = self.second, self.lifter
-        if not self.logits.shape or not self._follows_a_product():
-            return None
         require_replaceable(second.node, lifter.index)
         weights = lifter.read(second.operands[self.side], second.node)
         values = lifter.opaque(second.operands[1 - self.side], second.node).to(example(second.node).dtype)
         roles = Roles(second, self.side, weights, values)
         index = self._softmax_index(weights.at(roles.weight_index))
-        if index[self.dim] != roles.key.value or any(
-            roles.key in axes_in(i) for i in with_item(index, self.dim, sympy.S.Zero)
-        ):
-            raise Declined("The softmax is not over the keys that the second product sums over.")
+        sink = self._column_of_sink(index, roles.key)
         if second.added is not None or second.alpha != 1:
             raise Declined("The second product also scales or adds.")
         factors, scores = self._first_product(self._logit(index), roles.key)
@@ -113,7 +138,7 @@ class _Match:
         dtype = site_dtype(scores, torch.promote_types(example(factors.product.node).dtype, values.dtype), second.node)
         query = scores.scaled_query(factors.query, dtype)
         key, value = pointwise.as_float(factors.key, dtype), values.to(dtype).at(roles.value_index)
-        sinks = self._sinks(index, roles.key)
+        sinks = None if sink is None else self._logit(with_item(index, self.dim, sink))
         consumed = self._between(factors.product.node, [query, key, value, *scores.mask.terms, *filter(None, [sinks])])
         layout = roles.assign([*index, *factors.load.indices], scores.mask.terms, key, value)
         if layout is None:
@@ -130,7 +155,17 @@ class _Match:
             sinks=None if sinks is None else layout.renamed(sinks, layout.axes.head),
             dropout=self.dropout,
         )
-        eager = Eager("nan", score_dtype=scores.rounded_in if scores.rounded_in in _HALF else None)
+        has_zeros = torch_name(self.softmax) == "_safe_softmax"
+        if self.zeroing is not None and zeroing.tests_for_a_key(
+            self.zeroing[0], self.logits.at(index), roles.key, lifter
+        ):
+            has_zeros = self.zeroing[1]
+        elif self.zeroing is not None:
+            kept = layout.renamed(self.zeroing[0], layout.axes.head)
+            mask, zeroes = zeroing.with_zeros(problem.mask, kept, self.zeroing[1], layout.axes)
+            problem, has_zeros = replace(problem, mask=mask), has_zeros or zeroes
+        rounded_in = scores.rounded_in if scores.rounded_in in _HALF else None
+        eager = Eager("zero" if has_zeros else "nan", score_dtype=rounded_in)
         place = Place(lifter, second.node, layout.output, consumed, producers=lifter.producers(self.input))
         return Site(problem, eager, place)
 
@@ -139,9 +174,9 @@ class _Match:
         origin = self.lifter.origins.get(term.leaf) if isinstance(term, Load) else None
         return origin.node if isinstance(origin, Origin) and origin.after is None else None
 
-    def _follows_a_product(self) -> bool:
+    def follows_a_product(self) -> bool:
         logit = self.logits.at(self.logits.axes())
-        if any(self._products_in(logit)):
+        if self.logits.shape and any(self._products_in(logit)):
             return True
         index = self.lifter.index
         origins = [x for x in map(self.lifter.origins.get, leaves_in(logit)) if isinstance(x, Origin)]
@@ -162,6 +197,10 @@ class _Match:
             training = argument(node, 2, "training", node.kwargs.get("train", True))
             self.dropout = as_number(argument(node, 1, "p", 0.5)) if training else 0.0
             return self._softmax_index(self.lifter.read(argument(node, 0, "input"), node).at(load.indices))
+        sources = [x.leaf for x in load.atoms(Load) if self._node_of(x) in self.carriers]
+        if self.zeroing is None and len(sources) == 1 and (found := zeroing.zeroed(load, sources[0])) is not None:
+            self.zeroing = found[1:]
+            return self._softmax_index(found[0])
         if node is not self.softmax:
             raise Declined("The weights are changed between the softmax and the second product.")
         return tuple(load.indices)
@@ -210,7 +249,7 @@ class _Match:
         side = 0 if key in axes_in(terms[0]) else 1
         if key in axes_in(terms[1 - side]):
             raise Declined("Both factors of the scores differ from key to key.")
-        if _is_weight_matrix(example(product.operands[side])):
+        if surroundings.is_weight_matrix(example(product.operands[side])):
             return None
         return _Factors(product, load, terms[1 - side], terms[side], feature)
 
@@ -227,11 +266,22 @@ class _Match:
         scores.check(key, example(self.softmax).requires_grad)
         return scores
 
-    def _sinks(self, index: Index, key: Axis) -> Term | None:
-        extra = sympy.expand(self.logits.shape[self.dim] - key.size)
-        if extra not in (0, 1):
+    def _column_of_sink(self, index: Index, key: Axis) -> sympy.Expr | None:
+        """The one column of the softmax, first or last, whose weight goes to no value."""
+        offset, extra = (sympy.expand(x) for x in (index[self.dim] - key.value, self.logits.shape[self.dim] - key.size))
+        if axes_in(offset) or any(key in axes_in(i) for i in with_item(index, self.dim, sympy.S.Zero)):
+            weights = math.prod(self.logits.shape)
+            if (
+                math.prod(shape_of(example(self.second.node))) == weights
+                and _product_after(self.second.node, self.lifter)[1]
+            ):
+                raise Declined(
+                    "The weights are mixed by another product, as in talking heads, before they meet the values."
+                )
+            raise Declined("The softmax is not over the keys that the second product sums over.")
+        if (extra, offset) not in ((0, 0), (1, 0), (1, 1)):
             raise Declined("Only some of the softmax's weights reach the second product.")
-        return self._logit(with_item(index, self.dim, key.size)) if extra else None
+        return None if not extra else sympy.S.Zero if offset else key.size
 
     def _between(self, first: Node, operands: Sequence[Term]) -> frozenset[Node]:
         """The nodes from the first product to the second. Declines if anything else needs one of them."""
@@ -241,7 +291,7 @@ class _Match:
                 if user in inside:
                     continue
                 if not is_torch_call(user):
-                    raise Declined("The attention weights or scores are also used elsewhere, or returned.")
+                    raise Declined(surroundings.why_needed_outside(user))
                 inside.add(user)
                 pending.append(user)
         bases = (self.lifter.index.aliases(x)[0] for node in inside for x in written_by(node))
@@ -254,9 +304,3 @@ class _Match:
         if any(isinstance(origin, Origin) and origin.node in inside for origin in origins):
             raise Declined("The mask or the values depend on the scores.")
         return frozenset(inside)
-
-
-def _is_weight_matrix(tensor: torch.Tensor) -> bool:
-    """Scores against a learned matrix are a router's or a classifier's."""
-    base = tensor if tensor._base is None else tensor._base
-    return isinstance(base, torch.nn.Parameter) and base.dim() == 2

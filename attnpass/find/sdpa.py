@@ -9,6 +9,7 @@ from torch.fx import Node
 from attnpass import compat
 from attnpass.errors import Declined
 from attnpass.find.operands import HeadLayout, scaled
+from attnpass.find.surroundings import jagged_heads_at_break
 from attnpass.graph.checks import require_plain, require_replaceable
 from attnpass.graph.nodes import as_number, example, shape_of, torch_name
 from attnpass.masks import pointwise, rules
@@ -18,6 +19,8 @@ from attnpass.site import Eager, Original, Output, Place, Problem, Site
 
 
 def find(node: Node, lifter: Lifter) -> Site | None:
+    if line := jagged_heads_at_break(node):
+        raise Declined(f"Dynamo breaks the graph at {line}, so attention on this jagged tensor runs outside it.")
     if torch_name(node) != "scaled_dot_product_attention":
         return None
     call = compat.named_arguments(torch.ops.aten.scaled_dot_product_attention.default, node.args, node.kwargs)

@@ -11,9 +11,10 @@ from torch.fx import Node
 
 from attnpass import compat
 from attnpass.errors import Declined
+from attnpass.graph import flash_calls
 from attnpass.graph.builder import Builder
 from attnpass.graph.checks import require_plain, require_replaceable
-from attnpass.graph.nodes import example
+from attnpass.graph.nodes import example, shape_of
 
 OPENED_FROM = "attnpass_opened_from"  # in node.meta: the spelling to report
 _KEY_PADDING = 1  # a mask_type of the fused modules
@@ -74,14 +75,18 @@ MODULES: dict[Any, tuple[str, Callable[..., Any]]] = {
 }
 
 
-def open_module(node: Node, builder: Builder) -> None:
-    """Replace a node of MODULES by the ops that it stands for."""
-    spelling, body = MODULES[node.target]
+def closed_as(node: Node) -> tuple[str, Callable[..., Any]] | None:
+    """The spelling and the code of a node that holds attention."""
+    return MODULES.get(node.target) or flash_calls.closed_as(node)
+
+
+def open_module(node: Node, builder: Builder, spelling: str, body: Callable[..., Any]) -> None:
+    """Replace a node by the ops that it stands for."""
     tensors = [x for x in node.all_input_nodes if isinstance(example(x), Tensor)]
-    require_plain(tensors)
+    require_plain([x for x in tensors if 0 not in shape_of(example(x))])  # an unused weight may be empty
     parts = list(node.users) if isinstance(example(node), tuple) else []
     if any(part.target is not operator.getitem or (part.args[1] != 0 and part.users) for part in parts):
-        raise Declined("The attention weights are also used elsewhere, or returned.")
+        raise Declined("The attention weights or statistics are also used elsewhere, or returned.")
     results = [part for part in parts if part.args[1] == 0] if parts else [node]
     if not results:
         raise Declined("The output is not used.")

@@ -17,15 +17,14 @@ def _declared(schema: str, tags: tuple[torch.Tag, ...] = ()) -> OpOverload:
 
 
 def opaque(
-    schema: str, kernel: Callable[..., Any] | None, fake: Callable[..., Any], reads_on_host: bool = False
+    schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], reads_on_host: bool = False
 ) -> OpOverload:
-    """An operator that compilers call as it is. Without `kernel`, a native library implements it.
+    """An operator that compilers call as it is.
 
     One that `reads_on_host` stays out of captured device graphs, which would not read the values again.
     """
     op = _declared(schema, (torch.Tag.cudagraph_unsafe,) * reads_on_host)
-    if kernel is not None:
-        LIBRARY.impl(op, kernel, "CompositeExplicitAutograd")
+    LIBRARY.impl(op, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=LIBRARY)
     return op
 

@@ -7,13 +7,14 @@ from attnpass.lowering.as_written import FLEX
 from attnpass.lowering.kernel import Kernel, Target
 from attnpass.lowering.sdpa import SDPA
 from attnpass.lowering.sliced import SLICED_SDPA
+from attnpass.lowering.unfused import UNFUSED
 
 # What any device can run. Slicing costs a host sync, so on an accelerator it waits to be asked for.
-TORCH_KERNELS = (FLEX, SDPA, SLICED_SDPA)
+TORCH_KERNELS = (FLEX, SDPA, SLICED_SDPA, UNFUSED)
 TARGETS = {
     target.name: target
     for target in (
-        Target("cpu", (cpu.CPU_FLASH, SLICED_SDPA, FLEX, SDPA)),
+        Target("cpu", (cpu.CPU_FLASH, SLICED_SDPA, FLEX, SDPA, UNFUSED)),
         cuda.TARGET,
         mps.TARGET,
         npu.TARGET,

@@ -1,9 +1,14 @@
 """Leaves the model's own call in place. It goes by the name of the kernel that the call reaches."""
 
 from attnpass.errors import Declined
+from attnpass.graph.flex import FlexCall, body_of
+from attnpass.graph.nodes import name_of, torch_name
 from attnpass.lowering.kernel import Choice, Kernel, Select
 from attnpass.plans.skipping import Skipping
 from attnpass.site import Site
+
+_ACROSS_VALUES = {"dot", "vdot", "inner", "matmul", "mm", "mv", "einsum", "sum", "mean", "prod", "norm", "amax", "amin"}
+_ACROSS_VALUES |= {"any", "all", "argmax", "argmin", "logsumexp", "softmax", "cumsum", "sort", "topk", "searchsorted"}
 
 
 def is_call_of(site: Site, kind: str) -> bool:
@@ -49,4 +54,17 @@ def unless_improved(select: Select) -> Select:
     return better
 
 
-FLEX = Kernel("flex", "Inductor's FlexAttention kernel, for flex_attention calls.", flex_call)
+def _select_flex(site: Site, requested: bool) -> Choice:
+    choice = flex_call(site)
+    if not site.differentiable and (op := _first_op_on_many_values(site)):
+        raise Declined(f"A mod calls `{op}` on more than one value, and Inductor takes only elementwise mods.")
+    return choice
+
+
+def _first_op_on_many_values(site: Site) -> str:
+    call = FlexCall.of(site.place.anchor)
+    nodes = (node for mod in (call.score_mod, call.mask_mod) for node in body_of(mod).graph.nodes)
+    return next((name_of(node) for node in nodes if torch_name(node) in _ACROSS_VALUES), "")
+
+
+FLEX = Kernel("flex", "Inductor's FlexAttention kernel, for flex_attention calls.", _select_flex)

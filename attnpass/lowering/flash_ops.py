@@ -11,7 +11,7 @@ from attnpass.graph import operators
 from attnpass.lowering.backward import first_order
 from attnpass.lowering.planned import Flag, empty_heads, empty_rows
 
-Implementation = Callable[..., tuple[Tensor, ...]] | None
+Implementation = Callable[..., tuple[Tensor, ...]]
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -27,11 +27,11 @@ def _attend_backward(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def define(
-    name: str, plan: str, settings: str = "", forward: Implementation = None, backward: Implementation = None
+    name: str, plan: str, settings: str, forward: Implementation, backward: Implementation
 ) -> tuple[compat.OpOverload, compat.OpOverload]:
     """An operator for inference and one for training. A gradient written in Python would slow every inference call."""
     tensors = f"Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks, {plan}, Tensor? seed"
-    problem = f"{tensors}, {settings}float scale, float softcap, float fill, float dropout, int flags"
+    problem = f"{tensors}, {settings}float scale, float softcap, float? fill, float dropout, int flags"
     count = tensors.count("Tensor")
     attend, differentiable = (
         operators.opaque(f"{x}({problem}) -> (Tensor, Tensor, Tensor)", forward, _attend)

@@ -1,6 +1,7 @@
 """The arguments and results that attnpass's own kernels have in common."""
 
 import enum
+import math
 import operator
 from dataclasses import replace
 
@@ -32,6 +33,18 @@ class Flag(enum.IntFlag):
     TF32 = 512
     MAY_BE_FULL = 1024  # if the plan hides nothing, it is worth a host sync to find that out
     MATRIX_UNIT = 2048  # multiply bfloat16 tiles with torch's brgemm
+
+
+# Saved programs hold our operators. The flags' bits from here up count the changes to what their arguments mean.
+FORMAT_SHIFT = 16
+
+
+def check_format(flags: int) -> None:
+    if flags >> FORMAT_SHIFT:
+        raise RuntimeError(
+            f"attnpass: this program's operators have format {(flags >> FORMAT_SHIFT) + 1}, and this release reads "
+            "format 1. Upgrade attnpass, or rewrite the program with this release."
+        )
 
 
 def without_unread_rows(site: Site) -> Site:
@@ -81,9 +94,18 @@ def seed(site: Site, emitter: Emitter) -> Node | None:
     return emitter.call(torch.randint, 1 << 62, (1,), device=emitter.builder.device) if site.problem.dropout else None
 
 
-def numbers(site: Site, flags: int) -> tuple[float, float, float, float, int]:
+def numbers(site: Site, flags: int) -> tuple[float, float, float | None, float, int]:
     problem = site.problem
-    return problem.scale, problem.softcap, problem.mask.fill, problem.dropout, flags
+    return problem.scale, problem.softcap, fill(site), problem.dropout, flags
+
+
+def fill(site: Site) -> float | None:
+    """As an operator's argument. None stands for -inf, which an AOTInductor package cannot hold."""
+    return None if site.problem.mask.fill == -math.inf else site.problem.mask.fill
+
+
+def fill_from(argument: float | None) -> float:
+    return -math.inf if argument is None else argument
 
 
 def empty_heads(query: torch.Tensor, features: int, flags: int, dtype: torch.dtype | None = None) -> torch.Tensor:

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from attnpass.config import Config
 from attnpass.errors import AttnpassWarning, Declined, NoKernelError
 from attnpass.find import FINDERS
-from attnpass.graph import modules, sharded
+from attnpass.graph import modules, reshapes, sharded
 from attnpass.graph.builder import Builder
 from attnpass.graph.index import GraphIndex
 from attnpass.graph.modes import Modes
@@ -94,6 +94,15 @@ class Pipeline:
         self.module.recompile()
         return [report for _, report in sorted(reports, key=lambda pair: pair[0])]
 
+    def attention_nodes(self) -> set[Node]:
+        """The nodes of this graph that compute attention or its masks. Only the step "open" changes the graph."""
+        nodes = {x.anchor for x in self._open_nodes()}
+        self._read()
+        for site in (x.site for x in self._find()):
+            nodes |= site.place.consumed | site.place.producers if isinstance(site, Site) else {site.anchor}
+        self.module.recompile()
+        return nodes
+
     @contextlib.contextmanager
     def _guarding(self, step: str, may_decline: bool = True) -> Iterator[None]:
         try:
@@ -118,17 +127,24 @@ class Pipeline:
         calls = [node for node in self.module.graph.nodes if node.op == "call_function"]
         for node in filter(is_flex, calls):
             modules.expose_flex_output(node)
-        closed = [node for node in calls if node.target in modules.MODULES or sharded.is_sharded_by_head(node)]
+        in_place = list(filter(reshapes.is_reshape_in_place, self.module.graph.nodes))
+        if in_place:
+            self._read()
+        for node in in_place:
+            reshapes.make_view(node, self._builder)
+        closed = [node for node in calls if modules.closed_as(node) or sharded.is_sharded_by_head(node)]
         if closed:
             self._read()
         unopened = []
         for node in closed:
-            is_module = node.target in modules.MODULES
+            module = modules.closed_as(node)
             try:
                 with self._guarding("opening a node"):
-                    (modules.open_module if is_module else sharded.localise)(node, self._builder)
+                    modules.open_module(node, self._builder, *module) if module else sharded.localise(
+                        node, self._builder
+                    )
             except (Declined, _Failed) as reason:
-                unopened += [_Found(Refusal(node, str(reason)), modules.MODULES[node.target][0])] if is_module else []
+                unopened += [_Found(Refusal(node, str(reason)), module[0])] if module else []
         return unopened
 
     def _find(self) -> Iterator[_Found]:

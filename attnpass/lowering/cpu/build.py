@@ -53,13 +53,17 @@ def compiler_flags() -> list[str]:
     ]
 
 
-def built_library(flags: Sequence[str]) -> Path:
-    """The library for these flags, compiled if no process has done so yet."""
+def _name(flags: Sequence[str]) -> str:
     identity = hashlib.sha256(repr((flags, torch.__version__, torch.version.git_version, platform.machine())).encode())
     identity.update(repr((sys.platform, platform.libc_ver())).encode())
     for source in sorted(SOURCES.iterdir()):
         identity.update(source.read_bytes())
-    name = f"cpu_flash_{identity.hexdigest()[:20]}.so"
+    return f"cpu_flash_{identity.hexdigest()[:20]}.so"
+
+
+def built_library(flags: Sequence[str]) -> Path:
+    """The library for these flags, compiled if no process has done so yet."""
+    name = _name(flags)
     try:
         return _cached(cache_folder() / name, flags)
     except OSError as error:
@@ -111,8 +115,15 @@ def _compile(flags: Sequence[str], output: Path) -> Path:
     return output
 
 
+def fill_cache() -> Path:
+    """Unlike a first use, this fails if the cache cannot be written."""
+    return _cached(cache_folder() / _name(compiler_flags()), compiler_flags())
+
+
 @functools.cache
 def _problem() -> str | None:
+    if sys.platform == "win32":
+        return "The native CPU kernel needs GCC or Clang, and is not built on Windows."
     try:
         torch.ops.load_library(str(built_library(compiler_flags())))
     except (OSError, RuntimeError) as error:

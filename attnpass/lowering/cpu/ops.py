@@ -1,10 +1,16 @@
 """The native operators. csrc/ops.cpp implements them."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from attnpass import compat
+from attnpass.errors import Declined
 from attnpass.graph import operators
 from attnpass.lowering import flash_ops
+from attnpass.lowering.cpu import build
 from attnpass.plans.inputs import SCHEMA, planes
 from attnpass.plans.reuse import reusable
 
@@ -34,6 +40,23 @@ def _plan(program: list[int], operands: list[Tensor], bias: Tensor | None, _: bo
     return torch.empty(plan_size(program, operands, bias, queries, keys), dtype=torch.int64, device="cpu")
 
 
-plan = operators.opaque(f"plan{SCHEMA} -> Tensor", None, _plan)
+def _loading(name: str) -> Callable[..., Any]:
+    """Stands in until the library is loaded, as in a process that runs a saved program and has compiled nothing."""
+
+    def load_and_run(*arguments: Any) -> Any:
+        if any(isinstance(x, Tensor) and not x.is_cpu for x in compat.tree_leaves(arguments)):
+            raise RuntimeError(f"attnpass: the operands of {name} must be dense CPU tensors.")
+        try:
+            build.load()
+        except Declined as reason:
+            raise RuntimeError(f"{reason} `attnpass build` fills its cache ahead of time.") from None
+        return compat.run_on_cpu(getattr(torch.ops.attnpass, name).default, *arguments)
+
+    return load_and_run
+
+
+plan = operators.opaque(f"plan{SCHEMA} -> Tensor", _loading("plan"), _plan)
 reusable_plan = reusable(plan)
-attend, attend_differentiable = flash_ops.define("attend", "Tensor? plan")
+attend, attend_differentiable = flash_ops.define(
+    "attend", "Tensor? plan", "", _loading("attend"), _loading("attend_backward")
+)

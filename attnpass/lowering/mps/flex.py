@@ -14,9 +14,9 @@ from attnpass.graph.flex import FlexCall, body_of
 from attnpass.graph.nodes import example, shape_of
 from attnpass.lowering import as_written
 from attnpass.lowering.kernel import Choice, Kernel
-from attnpass.lowering.mps import dense
 from attnpass.lowering.mps.captures import Form, Numbers
 from attnpass.lowering.mps.legalise import Legal, legalise
+from attnpass.lowering.unfused import dense
 from attnpass.masks.emit import Emitter
 from attnpass.site import Site
 

@@ -29,7 +29,7 @@ def select(site: Site, requested: bool) -> Choice:
         numbers = (
             problem.scale,
             problem.softcap,
-            problem.mask.fill,
+            planned.fill(site),
             planned.flags(site, inputs.bias_by_distance),
             problem.wants_statistics,
         )

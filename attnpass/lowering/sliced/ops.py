@@ -7,24 +7,30 @@ from torch import Tensor
 
 from attnpass.graph import operators
 from attnpass.lowering.backward import first_order
-from attnpass.lowering.planned import empty_heads, empty_rows
+from attnpass.lowering.planned import check_format, empty_heads, empty_rows, fill_from
 from attnpass.lowering.sliced.attend import Problem
 
 _PROBLEM = (
     "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks, Tensor plan, Tensor[] operands, "
-    "int[] program, float scale, float softcap, float fill, int flags, bool wants_statistics"
+    "int[] program, float scale, float softcap, float? fill, int flags, bool wants_statistics"
 )
 
 
+def _problem(*arguments: Any) -> Problem:
+    given: Any = *arguments[:-3], fill_from(arguments[-3]), *arguments[-2:]
+    return Problem(*given)
+
+
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    check_format(arguments[-2])
     # The operands already have the dtype that autocast chose.
     with torch.autocast(arguments[0].device.type, enabled=False):
-        return Problem(*arguments).forward()
+        return _problem(*arguments).forward()
 
 
 def _backward(grad_out: Tensor, grad_lse: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
     with torch.autocast(grad_out.device.type, enabled=False):
-        return Problem(*arguments).backward(grad_out, grad_lse, wanted)
+        return _problem(*arguments).backward(grad_out, grad_lse, wanted)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:

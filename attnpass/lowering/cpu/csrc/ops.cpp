@@ -1,4 +1,5 @@
 // The attention operators. Their schemas and fake kernels are in ops.py.
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
 #include "backward.h"
@@ -22,6 +23,8 @@ enum Flag : int64_t {
   kMatrixUnit = 2048,
 };
 
+constexpr int kFormatShift = 16;  // FORMAT_SHIFT in lowering/planned.py
+
 // A bias by distance holds one entry per value of query - key, from the lowest up.
 Strided bias_view(const Tensor& bias, const Problem& p, int64_t flags) {
   dtype_of(bias.scalar_type());
@@ -35,7 +38,9 @@ Strided bias_view(const Tensor& bias, const Problem& p, int64_t flags) {
 
 Problem checked_problem(const Tensor& query, const Tensor& key, const Tensor& value, const MaybeTensor& bias,
                         const MaybeTensor& sinks, const MaybeTensor& plan, const MaybeTensor& seed, double scale,
-                        double softcap, double fill, double dropout, int64_t flags) {
+                        double softcap, std::optional<double> fill, double dropout, int64_t flags) {
+  TORCH_CHECK(flags >> kFormatShift == 0, "attnpass: this program's operators have format ", (flags >> kFormatShift) + 1,
+              ", and this release reads format 1. Upgrade attnpass, or rewrite the program with this release.");
   TORCH_CHECK(query.dim() == 4 && key.dim() == 4 && value.dim() == 4, "attnpass: Q, K and V must have four dimensions");
   Problem p{query.size(0), query.size(1), key.size(1), query.size(2), key.size(2), query.size(3), value.size(3)};
   TORCH_CHECK(p.kv_heads > 0 && p.heads % p.kv_heads == 0, "attnpass: ", p.heads, " query heads cannot share ",
@@ -56,7 +61,7 @@ Problem checked_problem(const Tensor& query, const Tensor& key, const Tensor& va
   if (given(sinks)) p.sinks = view("sinks", typed("sinks", *sinks, at::kFloat), {p.batches, p.heads, p.queries, 1}, true);
   TORCH_CHECK(given(seed) || dropout == 0, "attnpass: dropout needs a seed");
   if (given(seed)) p.seed = *static_cast<const int64_t*>(view("the seed", typed("the seed", *seed, at::kLong), {1}).data);
-  p.scale = scale, p.softcap = softcap, p.fill = fill, p.dropout = dropout;
+  p.scale = scale, p.softcap = softcap, p.fill = fill.value_or(-kInf), p.dropout = dropout;
   p.hidden_adds_score = flags & kHiddenAddsScore;
   p.hidden_adds_bias = flags & kHiddenAddsBias;
   p.matrix_unit = flags & kMatrixUnit ? brgemm : nullptr;
@@ -84,7 +89,7 @@ Tensor empty_heads(const Problem& p, int64_t size, at::ScalarType type, int64_t 
 
 std::tuple<Tensor, Tensor, Tensor> attend(const Tensor& query, const Tensor& key, const Tensor& value,
                                           const MaybeTensor& bias, const MaybeTensor& sinks, const MaybeTensor& plan,
-                                          const MaybeTensor& seed, double scale, double softcap, double fill,
+                                          const MaybeTensor& seed, double scale, double softcap, std::optional<double> fill,
                                           double dropout, int64_t flags) {
   Problem p = checked_problem(query, key, value, bias, sinks, plan, seed, scale, softcap, fill, dropout, flags);
   const Tensor out = empty_heads(p, p.value_size, output_type(query, flags), flags);
@@ -114,7 +119,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> attend_backward(
     const Tensor& grad_out, const MaybeTensor& grad_lse, const Tensor& out, const Tensor& row_max,
     const Tensor& row_log_sum, bool wants_bias, const Tensor& query, const Tensor& key, const Tensor& value,
     const MaybeTensor& bias, const MaybeTensor& sinks, const MaybeTensor& plan, const MaybeTensor& seed, double scale,
-    double softcap, double fill, double dropout, int64_t flags) {
+    double softcap, std::optional<double> fill, double dropout, int64_t flags) {
   Problem p = checked_problem(query, key, value, bias, sinks, plan, seed, scale, softcap, fill, dropout, flags);
   const at::ScalarType type = query.scalar_type();
   p.out = view("out", typed("out", out, output_type(query, flags)), {p.batches, p.heads, p.queries, p.value_size});
@@ -156,10 +161,11 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> attend_backward(
 
 }  // namespace
 
-// A plan without a mask has no tensor to dispatch on. It checks its operands' device itself.
-TORCH_LIBRARY_IMPL(attnpass, CompositeExplicitAutograd, library) { library.impl("plan", plan); }
+// A program that was rewritten for inference must not give a gradient of zero.
+TORCH_LIBRARY_IMPL(attnpass, Autograd, library) { library.impl("attend", torch::autograd::autogradNotImplementedFallback()); }
 
 TORCH_LIBRARY_IMPL(attnpass, CPU, library) {
+  library.impl("plan", plan);
   library.impl("attend", attend);
   library.impl("attend_differentiable", attend);
   library.impl("attend_backward", attend_backward);

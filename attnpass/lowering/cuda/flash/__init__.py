@@ -137,7 +137,7 @@ def _emit(
         inputs = replace(inputs, bias=dense, bias_by_distance=False)
     # Only a plan that reads a query x key tensor is worth keeping out of a device graph, to look it up.
     reads_all = variant.bias == Bias.DENSE or (outline.others is not TRUE and axes.query in axes_in(outline.others))
-    more = [emitter.tensor(term, axes) for term in outline[:4]], problem.mask.fill, problem.mask.adds_bias
+    more = [emitter.tensor(term, axes) for term in outline[:4]], planned.fill(site), problem.mask.adds_bias
     plan = inputs.plan(ops.reusable_plan if reads_all else ops.plan, site, emitter, *more, site.differentiable)
     parts = emitter.builder.shared((Plan, plan), lambda: _parts(plan, emitter))
     query, *tensors = planned.tensors(site, inputs, emitter)

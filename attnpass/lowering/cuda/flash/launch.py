@@ -13,7 +13,7 @@ from attnpass.lowering.cuda.flash.plan import Plan
 from attnpass.lowering.cuda.flash.scores import Call, Code
 from attnpass.lowering.cuda.flash.variant import CELL, FEW_QUERIES, STEP, Bias, Tiling, Variant, for_few_queries
 from attnpass.lowering.cuda.flash.views import launch, view
-from attnpass.lowering.planned import Flag, empty_heads, empty_rows
+from attnpass.lowering.planned import Flag, empty_heads, empty_rows, fill_from
 from attnpass.masks.thresholds import UNBEATABLE
 
 _CELLS_PER_SHARE, _MAX_SHARES = 4, 64
@@ -26,7 +26,8 @@ class Launch:
     def __init__(
         self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, sinks: Tensor | None, *rest: Any
     ) -> None:
-        *plan, self._seed, tilings, self._scale, self._softcap, self._fill, self._dropout, self._flags = rest
+        *plan, self._seed, tilings, self._scale, self._softcap, fill, self._dropout, self._flags = rest
+        self._fill = fill_from(fill)
         self._plan, self._sinks, self._given = Plan(*plan), sinks, (query, key, value, bias)
         self._tilings = [Tiling(*tilings[start : start + 4]) for start in range(0, len(tilings), 4)]
         features = sinks is not None, self._softcap, self._fill, self._seed is not None, self._flags

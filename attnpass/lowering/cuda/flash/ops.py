@@ -11,7 +11,7 @@ from attnpass.graph import operators
 from attnpass.lowering import flash_ops
 from attnpass.lowering.cuda.flash.plan import Plan, empty_plan
 from attnpass.lowering.cuda.flash.variant import BLOCK
-from attnpass.lowering.planned import Flag, empty_heads, empty_rows
+from attnpass.lowering.planned import Flag, check_format, empty_heads, empty_rows
 from attnpass.plans.inputs import SCHEMA
 from attnpass.plans.reuse import reusable
 
@@ -33,6 +33,7 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Ten
     from attnpass.lowering.cuda.flash.launch import Launch
 
     lists, scale, flags = rest[2], rest[-5], rest[-1]
+    check_format(flags)
     if flags & Flag.MAY_BE_FULL and _is_full(lists, query):
         with torch.autocast(query.device.type, enabled=False):
             out = F.scaled_dot_product_attention(
@@ -58,7 +59,7 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 plan = operators.opaque(
-    f"gpu_plan{SCHEMA[:-1]}, Tensor[] outline, float fill, bool adds_bias, bool backward) -> "
+    f"gpu_plan{SCHEMA[:-1]}, Tensor[] outline, float? fill, bool adds_bias, bool backward) -> "
     f"({', '.join(['Tensor'] * len(Plan._fields))})",
     _plan,
     _fake_plan,

@@ -15,6 +15,7 @@ from torch import Tensor
 from attnpass.lowering.cuda.flash import variant
 from attnpass.lowering.cuda.flash.plan import Plan, empty_plan
 from attnpass.lowering.cuda.flash.views import View, at, launch, place, view
+from attnpass.lowering.planned import fill_from
 from attnpass.masks import thresholds
 from attnpass.masks.program import Opcode
 from attnpass.plans.inputs import planes
@@ -33,7 +34,7 @@ def make_plan(
     queries: int,
     keys: int,
     outline: Sequence[Tensor],
-    fill: float,
+    fill: float | None,
     adds_bias: bool,
     backward: bool,
 ) -> Plan:
@@ -44,7 +45,7 @@ def make_plan(
         ranges = _outline(plan, outline, queries, keys)
         states = _bits(plan.bits, code, operands, keys)
         extremes = None if bias is None else _bias_extremes(bias, by_distance)
-        cells = view(ranges), view(states), view(extremes), fill, queries, keys, plan.lists.size(1)
+        cells = view(ranges), view(states), view(extremes), fill_from(fill), queries, keys, plan.lists.size(1)
         for lists, by_key in ((plan.lists, False), (plan.key_lists, True))[: 1 + backward]:
             blocks = triton.cdiv(keys if by_key else queries, variant.BLOCK)
             launch(

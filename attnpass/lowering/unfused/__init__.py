@@ -14,9 +14,9 @@ from attnpass.graph.flex import FlexCall
 from attnpass.graph.nodes import as_number
 from attnpass.lowering import as_written
 from attnpass.lowering.kernel import Attended, Choice, Kernel
-from attnpass.lowering.mps import dense
 from attnpass.lowering.planned import empty_rows
 from attnpass.lowering.sliced.attend import statistics_dtype
+from attnpass.lowering.unfused import dense
 from attnpass.masks.block_mask import listed_blocks
 from attnpass.masks.emit import Emitter
 from attnpass.plans.skipping import Skipping

@@ -1,0 +1,1 @@
+"""The doors to the pipeline other than `torch.compile`."""
