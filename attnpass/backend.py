@@ -15,6 +15,8 @@ from attnpass.report.dumps import Dump
 from attnpass.report.probe import Probe
 from attnpass.report.summary import Report
 
+_CAPTURING_COMPILERS = ("cudagraphs", "npu", "npugraph_ex")
+
 
 class Backend:
     """Adds its sites to `report`, if given.
@@ -43,6 +45,7 @@ class Backend:
         compat.recompile_unless(lambda: config.in_force() == in_force, "attnpass settings are unchanged")
         captures = compat.captures_device_graphs(compiler)
         self._captures_device_graphs |= captures
+        captures |= name in _CAPTURING_COMPILERS
 
         with compat.unseen_by_user():
             dump = None if settings.dump_dir is None else Dump(settings.dump_dir, graph)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import os
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -25,6 +26,16 @@ def has_flex_lowering() -> bool:
 def half_precision_causal_flag_leaks() -> bool:
     """Before 2.13, SDPA on MPS is reported to attend to future keys with `is_causal` in 16 bits."""
     return _TORCH < "2.13"
+
+
+def sdpa_misreads_permuted_operands() -> bool:
+    """Before 2.12, SDPA on MPS takes the batch's stride for granted (pytorch issue 181133)."""
+    return _TORCH < "2.12"
+
+
+def uses_fast_math() -> bool:
+    """With it, Metal may assume that no number is NaN or infinite, and reorder sums."""
+    return os.environ.get("PYTORCH_MPS_FAST_MATH", "0").strip() not in ("", "0")
 
 
 def _generator() -> ModuleType:

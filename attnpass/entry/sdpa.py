@@ -60,6 +60,10 @@ def _lowered_for(tensors: Sequence[Tensor], settings: tuple[Any, ...]) -> _Lower
         layout += x.shape, x.stride(), x.storage_offset()
     if compat.is_observed() or not all(isinstance(x, float | int | None) for x in settings):
         return None
+    if tensors[0].dim() < 2 or tensors[1].dim() < 2:
+        return None
+    # Kernels are chosen for the sizes of the first call, which must not decide for calls of another order.
+    kind.append(max((tensors[0].size(-2) * tensors[1].size(-2)).bit_length() - 15, 0) // 4)
     known = tuple(layout)
     for lowered in _lowered.get(tuple(kind), ()):
         if all([guard() for guard in lowered.guards]) and (
@@ -87,6 +91,7 @@ def _lower(tensors: Sequence[Tensor], settings: tuple[Any, ...]) -> _Lowered | N
     if any(x.dim() < 2 or not x.numel() for x in tensors):
         return None
     fakes, records_gradients = shapes.symbolic_copies(tensors, [(-1, -3)] * 3 + [(-3,)]), torch.is_grad_enabled()
+    bool(fakes[0].size(-2) == fakes[1].size(-2))  # a guard, so that kernels know self-attention
     try:
         with compat.faking(fakes[0].fake_mode), torch.set_grad_enabled(records_gradients):
             result = F.scaled_dot_product_attention(*fakes, **options)

@@ -1,7 +1,7 @@
 """What the operators of torch's `varlen_attn` and of flash-attn compute, as plain tensor code for any device."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from attnpass import compat
 from attnpass.errors import Declined
+from attnpass.graph.nodes import example
 
 _SPELLINGS = {
     "torch_attn._varlen_attn": "varlen_attn",
@@ -23,15 +24,37 @@ _NO_EFFECT = {"max_q", "max_k", "max_seqlen_q", "max_seqlen_k", "enable_gqa", "n
 
 
 def closed_as(node: Node) -> tuple[str, Callable[..., Any]] | None:
-    if not isinstance(op := node.target, compat.OpOverload | compat.OpOverloadPacket):
-        return None
-    if (spelling := _SPELLINGS.get(str(op).removesuffix(".default"))) is None:
-        return None
-    return spelling, functools.partial(_call, op if isinstance(op, compat.OpOverload) else op.default)
+    return by_operator(node, _SPELLINGS, _call)
 
 
-def _call(op: compat.OpOverload, *args: Any, **kwargs: Any) -> tuple[Tensor]:
-    call = {_RENAMED.get(name, name): x for name, x in compat.named_arguments(op, args, kwargs).items()}
+def by_operator(
+    node: Node, spellings: Mapping[str, str], body: Callable[[str, dict[str, Any]], Tensor]
+) -> tuple[str, Callable[..., Any]] | None:
+    """For a call of one of these operators. `body` gets its name and its arguments, and gives its first result."""
+    if not isinstance(target := node.target, compat.OpOverload | compat.OpOverloadPacket):
+        return None
+    if (name := str(target).removesuffix(".default")) not in spellings:
+        return None
+    op, has_parts = (
+        target if isinstance(target, compat.OpOverload) else target.default,
+        isinstance(example(node), tuple),
+    )
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        out = body(name, compat.named_arguments(op, args, kwargs))
+        return (out,) if has_parts else out
+
+    return spellings[name], run
+
+
+def require_understood(rest: Mapping[str, Any], harmless: Collection[str]) -> None:
+    for name, value in rest.items():
+        if name not in harmless and (isinstance(value, Tensor) or value not in (None, 0, "")):
+            raise Declined(f"The argument `{name}` is not understood.")
+
+
+def _call(_: str, given: dict[str, Any]) -> Tensor:
+    call = {_RENAMED.get(name, name): x for name, x in given.items()}
     q, k, v = (call.pop(name) for name in "qkv")
     if q.is_cuda:
         raise Declined("On CUDA this call's own kernel already skips hidden keys.")
@@ -39,21 +62,25 @@ def _call(op: compat.OpOverload, *args: Any, **kwargs: Any) -> tuple[Tensor]:
     right = 0 if call.pop("causal") else right
     starts = call.pop("cu_seqlens_q", None), call.pop("cu_seqlens_k", None)
     scale, dropout, softcap = call.pop("softmax_scale"), call.pop("dropout_p", 0.0), call.pop("softcap", 0.0)
-    if unknown := [name for name, x in call.items() if name not in _NO_EFFECT and x is not None and x is not False]:
-        raise Declined(f"The argument `{unknown[0]}` is not understood.")
+    require_understood(call, _NO_EFFECT)
     if starts[0] is None:
         rows = torch.arange(q.size(1), device=q.device) + (k.size(1) - q.size(1))
         keep = _in_window(rows, torch.arange(k.size(1), device=q.device), left, right, None)
-        return (_attend(q, k, v, keep, scale, dropout, softcap),)
+        return _attend(q, k, v, keep, scale, dropout, softcap)
     if starts[1] is None:
         raise Declined("The keys have no sequence starts.")
+    keep = in_sequences(q, k, starts[0][1:], starts[1][1:], left, right)
+    return _attend(q[None], k[None], v[None], keep, scale, dropout, softcap)[0]
+
+
+def in_sequences(q: Tensor, k: Tensor, query_ends: Tensor, key_ends: Tensor, left: int, right: int) -> Tensor | None:
+    """The mask for sequences that lie end to end. A window is aligned at each one's end."""
     rows, keys = torch.arange(q.size(0), device=q.device), torch.arange(k.size(0), device=q.device)
-    query_ends, key_ends = (x[1:].long().contiguous() for x in starts)
+    query_ends, key_ends = (x.to(q.device, torch.int64).contiguous() for x in (query_ends, key_ends))
     ours, theirs = torch.searchsorted(query_ends, rows, right=True), torch.searchsorted(key_ends, keys, right=True)
-    # A window is aligned at each sequence's end. Rows after the last sequence belong to none.
     rows = rows + F.pad(key_ends - query_ends, (0, 1))[ours]
-    keep = _in_window(rows, keys, left, right, (ours[:, None] == theirs) & (theirs < key_ends.size(0)))
-    return (_attend(q[None], k[None], v[None], keep, scale, dropout, softcap)[0],)
+    # Tokens after the last sequence belong to none.
+    return _in_window(rows, keys, left, right, (ours[:, None] == theirs) & (theirs < key_ends.size(0)))
 
 
 def _in_window(rows: Tensor, keys: Tensor, left: int, right: int, keep: Tensor | None) -> Tensor | None:

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from attnpass import compat
 from attnpass.errors import Declined
-from attnpass.graph import flash_calls
+from attnpass.graph import flash_calls, npu_calls
 from attnpass.graph.builder import Builder
 from attnpass.graph.checks import require_plain, require_replaceable
 from attnpass.graph.nodes import example, shape_of
@@ -77,7 +77,7 @@ MODULES: dict[Any, tuple[str, Callable[..., Any]]] = {
 
 def closed_as(node: Node) -> tuple[str, Callable[..., Any]] | None:
     """The spelling and the code of a node that holds attention."""
-    return MODULES.get(node.target) or flash_calls.closed_as(node)
+    return MODULES.get(node.target) or flash_calls.closed_as(node) or npu_calls.closed_as(node)
 
 
 def open_module(node: Node, builder: Builder, spelling: str, body: Callable[..., Any]) -> None:

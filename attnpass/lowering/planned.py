@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from attnpass import compat
+from attnpass.compat import mps
 from attnpass.lowering.kernel import Attended
 from attnpass.masks import algebra, pointwise
 from attnpass.masks.emit import Emitter
@@ -33,6 +34,7 @@ class Flag(enum.IntFlag):
     TF32 = 512
     MAY_BE_FULL = 1024  # if the plan hides nothing, it is worth a host sync to find that out
     MATRIX_UNIT = 2048  # multiply bfloat16 tiles with torch's brgemm
+    CONTIGUOUS_OPERANDS = 4096  # for an SDPA that misreads others
 
 
 # Saved programs hold our operators. The flags' bits from here up count the changes to what their arguments mean.
@@ -74,6 +76,7 @@ def flags(site: Site, bias_by_distance: bool) -> int:
         Flag.TOKEN_MAJOR: output.order == (0, 2, 1, 3)
         if output.split
         else len(strides) == 4 and strides[2] > strides[1],
+        Flag.CONTIGUOUS_OPERANDS: site.target == "mps" and mps.sdpa_misreads_permuted_operands(),
         Flag.MERGED_STATISTICS: eager.merged_statistics,
     }
     return sum(int(flag) for flag, on in settings.items() if on)

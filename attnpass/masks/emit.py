@@ -136,7 +136,9 @@ class Emitter:
             return self.call("flatten", node, position, position + 1)
         node = self.lifter.node_of(load.leaf, self.builder)
         if example(node).device != self.builder.device:
-            node = self.call("to", node, self.builder.device)
+            # Eager narrows a number on the host as it uses it, and Metal could not hold it.
+            is_too_wide = load.leaf.dtype == torch.float64 and self.builder.device.type == "mps"
+            node = self.call("to", node, self.builder.device, *[torch.float32] * is_too_wide)
         runs = [_run_of(index, size) for index, size in zip(load.indices, load.leaf.shape, strict=True)]
         used = [axis for run in runs if run is not None for axis in run[2]]
         if None in runs or len(set(used)) < len(used):

@@ -58,8 +58,11 @@ def stored(value: Any, dtype: torch.dtype) -> Formula:
     if pointwise.is_constant(term):
         return Formula.filled((), dtype, pointwise.constant(pointwise.number(term), dtype))
     if isinstance(term, Leaf):
-        one = pointwise.constant(1, torch.float64)
-        return Formula.filled((), torch.float64, pointwise.arithmetic(aten.mul.Tensor, one, term)).to(dtype)
+        if not dtype.is_floating_point:
+            raise Declined("A float that changes is stored as an integer.")
+        wide = torch.promote_types(dtype, torch.float32)  # Metal has no float64
+        one = pointwise.constant(1, wide)
+        return Formula.filled((), wide, pointwise.arithmetic(aten.mul.Tensor, one, term)).to(dtype)
     return Formula.filled((), torch.int64, term).to(dtype)
 
 

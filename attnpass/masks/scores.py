@@ -260,7 +260,7 @@ class Peeler:
     def _number(self, term: Term) -> float | None:
         while isinstance(term, Op) and term.signature.op is pointwise.CAST:
             term = term.operands[0] if float_dtype(term.operands[0]) else None
-        if isinstance(term, Op) and _plain_name(term) == "mul" and term.operands[0] == Const(1, torch.float64):
+        if isinstance(term, Op) and _plain_name(term) == "mul" and getattr(term.operands[0], "value", None) == 1:
             term = term.operands[1]
         if isinstance(term, Leaf):
             # Taking its value guards on it, and another value would recompile.

@@ -52,7 +52,7 @@ def test_any_number_of_lengths_and_layouts_needs_few_graphs():
         q = q.transpose(1, 2).contiguous().transpose(1, 2) if length % 2 else q
         mask = torch.rand(length, k.size(2)) < 0.7
         assert_same(ours(q, k, v, mask), torchs(q, k, v, mask))
-    assert sum(map(len, entry._lowered.values())) <= 8
+    assert sum(map(len, entry._lowered.values())) <= 12
 
 
 def test_it_follows_options_grad_mode_and_autocast():

@@ -23,6 +23,7 @@ from attnpass.site import Site
 _METAL_BUFFERS = 31
 _FIXED_BUFFERS = 5  # the output, Q, K, V and the sizes
 MASK_OUTSIDE = "mask_outside_shader"
+_SAFE_UNDER_FAST_MATH = {"logical_not", "xor", "alpha", "negative_index", "expand_kv_batch", MASK_OUTSIDE}
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,12 @@ def select(site: Site, requested: bool) -> Choice:
     )
     if rows % multiple:
         raise Declined(f"The BlockMask has blocks of {rows} queries, and the shader needs a multiple of {multiple}.")
-    dry_run = _dry_run(site)
+    dry_run, is_fast = _dry_run(site), compat_mps.uses_fast_math()
+    compat.recompile_unless(lambda: compat_mps.uses_fast_math() == is_fast, "PYTORCH_MPS_FAST_MATH is unchanged")
+    if is_fast and (fragile := [name for name in dry_run.rewrites if name not in _SAFE_UNDER_FAST_MATH]):
+        raise Declined(
+            f"PYTORCH_MPS_FAST_MATH is set, and the rewrite {fragile[0]} needs exact arithmetic, NaN and Inf."
+        )
     # Where stock torch compiles such a call, it recompiles in the same way.
     if dry_run.reads_dynamic_tensor and not (requested or compat_mps.shader_takes_symbolic_integers()):
         raise Declined("A mod reads a tensor of dynamic size, and the shader would be recompiled for each size.")

@@ -2,11 +2,15 @@
 
 from dataclasses import replace
 
+from torch.fx import Node
+
 from attnpass.compat import mps as compat_mps
 from attnpass.errors import Declined
+from attnpass.graph.operators import SNAPSHOT
 from attnpass.lowering import as_written, sdpa, sliced
 from attnpass.lowering.kernel import Choice
 from attnpass.masks import algebra
+from attnpass.masks.emit import Emitter
 from attnpass.masks.terms import axes_in, leaves_in
 from attnpass.plans.inputs import check_plannable
 from attnpass.site import Site
@@ -34,7 +38,14 @@ def _select_sliced(site: Site, requested: bool) -> Choice:
 def _select_whole(site: Site, requested: bool) -> Choice:
     if site.problem.causal and site.problem.dtype.itemsize == 2 and compat_mps.half_precision_causal_flag_leaks():
         raise Declined("Before torch 2.13, `is_causal` on MPS attends to future keys in half precision.")
-    return sdpa.select(site, requested)
+    return sdpa.select(site, requested, sdpa.Dialect(_attend))
+
+
+def _attend(site: Site, operands: list[Node], mask: Node | None, emitter: Emitter) -> Node:
+    if compat_mps.sdpa_misreads_permuted_operands():
+        # A compiler may take `contiguous` out.
+        operands = [emitter.call(SNAPSHOT, x) for x in operands]
+    return sdpa.attend(site, operands, mask, emitter)
 
 
 SLICED_SDPA = replace(sliced.SLICED_SDPA, select=_select_sliced)

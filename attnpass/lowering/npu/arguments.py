@@ -9,7 +9,6 @@ from sympy.logic.boolalg import Boolean
 from torch.fx import Node
 
 from attnpass import compat
-from attnpass.compat import npu
 from attnpass.errors import Declined
 from attnpass.graph.nodes import example
 from attnpass.lowering.kernel import require_device, require_expressed
@@ -39,16 +38,18 @@ def arguments_for(site: Site) -> Arguments:
         raise Declined(f"Fusion attention does not take {problem.dtype}.")
     # The layout that most of Q, K and V have in memory. Sizes play no part: heads and tokens may be equally many.
     layout = BSND if sum(_is_token_major(x, site) for x in problem.operands) >= 2 else BNSD
+    if site.place.destination.captures_graphs and site.place.destination.compiler != vendor.TORCHAIR:
+        layout = BNSD  # the only one for which graph capture is documented
     if reading.bias is None and reading.is_boolean and not (reading.averages and problem.dropout):
         arguments = Arguments(problem.dtype, layout, reading.keep)
     else:
         arguments = _with_bias(site, layout)
     _check_sizes(site, arguments.dtype)
     require_device(site, on_device := site.result.device.type == "npu", "the NPU")
-    if on_device and npu.soc_version() < vendor.ASCEND_910B:
-        raise Declined("Fusion attention needs an Ascend 910B or a later chip.")
-    if on_device and problem.dropout and not vendor.takes_v3():
-        raise Declined("On the Ascend 950 a compiled call can lose the dropout seed that backward needs.")
+    if on_device and not vendor.has_fusion_attention():
+        raise Declined("Fusion attention needs an Ascend 910B or a later chip, and the 310B has none.")
+    if on_device and problem.dropout and not vendor.takes_v3(site.place.destination.compiler):
+        raise Declined("On the Ascend 950, and under torchair, a call can lose the dropout seed that backward needs.")
     return arguments
 
 
@@ -95,6 +96,11 @@ def _check_sizes(site: Site, dtype: torch.dtype) -> None:
         raise Declined(f"In float32 the head size must be a multiple of {step}.")
     if site.problem.dropout == 1:
         raise Declined("Fusion attention cannot drop every weight.")
+
+
+def require_python_operators(site: Site) -> None:
+    if site.place.destination.compiler == vendor.TORCHAIR:
+        raise Declined("torchair cannot convert an operator that is written in Python.")
 
 
 def static_window(site: Site) -> vendor.Window | None:

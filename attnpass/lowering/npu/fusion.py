@@ -65,7 +65,8 @@ def _emit(site: Site, arguments: Arguments, window: vendor.Window, emitter: Emit
         query, options["scale"] = query if problem.scale == 1 else call(torch.mul, query, problem.scale), 1.0
     if problem.dropout:
         options["keep_prob"] = 1 - problem.dropout
-    results = call(vendor.forward_op(), query, key, value, site.axes.head.size, arguments.layout, **options)
+    op = vendor.forward_op(site.place.destination.compiler)
+    results = call(op, query, key, value, site.axes.head.size, arguments.layout, **options)
     out = builder.permute(builder.cast(call(operator.getitem, results, 0), problem.dtype), ORDER[arguments.layout])
     return Attended(repairs.restored(out, seen, site, emitter, arguments.added is None and problem.reading.averages))
 

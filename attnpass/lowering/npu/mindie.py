@@ -11,7 +11,7 @@ from attnpass.errors import Declined
 from attnpass.graph import operators
 from attnpass.lowering import as_written
 from attnpass.lowering.kernel import Attended, Choice, Kernel
-from attnpass.lowering.npu.arguments import arguments_for, emit_operands
+from attnpass.lowering.npu.arguments import arguments_for, emit_operands, require_python_operators
 from attnpass.lowering.varlen import BNSD, ORDER
 from attnpass.masks.emit import Emitter
 from attnpass.plans.skipping import Skipping
@@ -48,6 +48,12 @@ def select(site: Site, requested: bool) -> Choice:
         raise Declined(f"{VARIABLE} is neither {LASER} nor {PROMPT_FLASH}.")
     arguments = arguments_for(site)  # within the limits of fusion attention, to which mindiesd may turn
     _check_limits(site, op_type)
+    require_python_operators(site)
+    if not site.place.destination.is_preview:
+        try:
+            npu.mindiesd()
+        except Exception as error:  # its library is built for certain torch releases only
+            raise Declined(f"mindiesd cannot be imported ({error}).") from error
 
     def emit(emitter: Emitter) -> Attended:
         operands = emit_operands(site, arguments, emitter)

@@ -4,7 +4,13 @@ import math
 
 from attnpass.errors import Declined
 from attnpass.lowering.kernel import Attended, Choice, Kernel
-from attnpass.lowering.npu.arguments import arguments_for, emit_operands, extent, static_window
+from attnpass.lowering.npu.arguments import (
+    arguments_for,
+    emit_operands,
+    extent,
+    require_python_operators,
+    static_window,
+)
 from attnpass.lowering.npu.schedule import FusionSequences, Schedule, statistics_size
 from attnpass.lowering.varlen import Varlen
 from attnpass.masks.emit import Emitter
@@ -20,6 +26,9 @@ PLANNED = Varlen("npu", Planner(FusionSequences, Schedule.of, Schedule.whole), s
 
 def select(site: Site, requested: bool) -> Choice:
     arguments = arguments_for(site)
+    require_python_operators(site)
+    if site.place.destination.captures_graphs and not requested:
+        raise Declined("Its plan is read on the host, which a captured graph cannot do.")
     if arguments.added is not None:
         raise Declined("A bias needs every key in its place.")
     if static_window(site) is not None:

@@ -23,6 +23,8 @@ COMPRESSED_MASK_SIZE = 2048
 LOWEST_PSE = -(2.0**100)  # swallows any score, is exact in bfloat16, and overflows nowhere in the kernel
 STATISTICS_WIDTH = 8  # the last dimension of softmax_max and softmax_sum
 ASCEND_910B, ASCEND_950 = 220, 260  # as get_soc_version() numbers them
+ASCEND_310B = range(240, 250)  # numbered after the 910B, and without fusion attention
+TORCHAIR = "npu"  # its name as a Dynamo backend
 
 
 class SparseMode(enum.IntEnum):
@@ -87,13 +89,22 @@ def legal_mask_shape(mask: Sequence[Any], scores: Sequence[Any]) -> tuple[Any, .
     return (*(mask[:2] if mask[1] == 1 else scores[:2]), *scores[2:])
 
 
-def takes_v3() -> bool:
-    """The choice that torch_npu's own SDPA makes."""
-    return npu.soc_version() < ASCEND_950
+def has_fusion_attention() -> bool:
+    return npu.soc_version() >= ASCEND_910B and npu.soc_version() not in ASCEND_310B
 
 
-def forward_op() -> Any:
-    return (torch.ops.npu.npu_fusion_attention_v3 if takes_v3() else torch.ops.npu.npu_fusion_attention).default
+def takes_v3(compiler: str = "") -> bool:
+    """The choice that torch_npu's own SDPA makes, except that torchair converts only the first version."""
+    return npu.soc_version() < ASCEND_950 and compiler != TORCHAIR
+
+
+def forward_op(compiler: str = "") -> Any:
+    """The first version goes without its overload, as in `torch_npu.npu_fusion_attention`.
+
+    NPU Inductor would turn a call of `.default` into v3, which the Ascend 950 does not run.
+    """
+    ops = torch.ops.npu
+    return ops.npu_fusion_attention_v3.default if takes_v3(compiler) else ops.npu_fusion_attention
 
 
 def backward_op() -> Any:

@@ -134,6 +134,8 @@ class Problem:
         if bias is not None or (keep is not None and self.fill != -math.inf):
             mask = self._masked(query.new_zeros((), dtype=statistics_dtype(query)), keep, bias)
             mask = mask if query.device.type == "cpu" else mask.to(query.dtype)
+        if self.flags & Flag.CONTIGUOUS_OPERANDS:
+            query, key, value = (x.contiguous() for x in (query, key, value))
         grouped = key.size(1) != query.size(1)
         return (F.scaled_dot_product_attention(query, key, value, mask, scale=self.scale, enable_gqa=grouped),)
 

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import flex_attention
 
 import attnpass
 from attnpass.compat import mps as compat_mps
@@ -87,3 +88,55 @@ def test_causal_flag_in_half_precision_needs_torch_2_13(version, dtype, flagged)
 def test_explain_previews_from_any_machine():
     (site,) = attnpass.explain(causal, target="mps")(*operands()).sites
     assert (site.kernel, site.rewrites) == ("sdpa", ["causal_flag"])
+
+
+@pytest.mark.parametrize("kernel", ["sdpa", "sliced_sdpa"])
+def test_before_torch_2_12_an_unmasked_call_gets_no_permuted_operands(kernel, monkeypatch):
+    def attend(q, k, v):
+        heads = (x.transpose(1, 2) for x in (q, k, v))
+        return sdpa(*heads, torch.ones(LENGTH, LENGTH, dtype=torch.bool, device=q.device))
+
+    class MisreadingSdpa(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            calls.extend([all(x.is_contiguous() for x in args[:3])] if function is sdpa else [])
+            return function(*args, **kwargs or {})
+
+    monkeypatch.setattr(compat_mps, "sdpa_misreads_permuted_operands", lambda: True)
+    calls, inputs = [], [x.transpose(1, 2).contiguous() for x in operands()]
+    compiled = check(attend, *inputs, target="mps", kernels=[kernel], expect=kernel, compiler="eager")
+    if kernel == "sdpa":
+        with MisreadingSdpa():
+            compiled.graphs[0](*inputs)
+    else:
+        with mock.patch.object(sliced, "F", wraps=F) as spy:
+            compiled(*inputs)
+        calls = [
+            all(x.is_contiguous() for x in call.args[:3]) for call in spy.scaled_dot_product_attention.call_args_list
+        ]
+    assert calls and all(calls)
+
+
+def test_a_float_that_changes_makes_no_float64_tensor():
+    def attend(q, k, v, live, slope):
+        return sdpa(q, k, v, torch.where(live[:, None, None], slope, 0.0) * torch.arange(LENGTH, device=q.device))
+
+    check(
+        attend,
+        *operands(),
+        tensor(padding(20, 45, total=LENGTH)),
+        0.01,
+        target="mps",
+        expect="sliced_sdpa",
+        dynamic=True,
+    )
+
+
+@pytest.mark.parametrize(("fast_math", "kernel"), [("0", "flex"), ("1", "sliced_sdpa")])
+def test_fast_math_keeps_a_test_for_nan_out_of_the_shader(fast_math, kernel, monkeypatch):
+    monkeypatch.setenv("PYTORCH_MPS_FAST_MATH", fast_math)
+    marks = tensor(torch.randn(LENGTH))
+
+    def attend(q, k, v):
+        return flex_attention(q, k, v, lambda score, b, h, i, j: torch.where(marks[j].isnan(), -torch.inf, score))
+
+    assert attnpass.explain(attend, target="mps")(*operands()).sites[0].kernel == kernel

@@ -25,3 +25,15 @@ SCHEMAS = {
         f"({_BACKWARD}, Tensor? seed=None, Tensor? offset=None, {_TENSORS}, {_MODE}) -> ({_FOUR}, Tensor)"
     ),
 }
+
+# Only the arguments that tests pass. The real operators have more, all optional.
+_INFERENCE = (
+    f"{_QKV}, *, Tensor? atten_mask=None, Tensor? pse_shift=None, Tensor? quant_scale2=None, int num_heads=1, "
+    'int pre_tokens=2147483647, str input_layout="BSH", int num_key_value_heads=0, int sparse_mode=0'
+)
+INFERENCE_SCHEMAS = {
+    "npu_prompt_flash_attention": f"({_INFERENCE}, float scale_value=1., int next_tokens=0) -> Tensor",
+    "npu_fused_infer_attention_score": (
+        f"({_INFERENCE}, float scale=1., int next_tokens=2147483647) -> (Tensor, Tensor)"
+    ),
+}

@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_map
 from attnpass.compat import named_arguments
 from tests.lowering.npu.stand_in import device, reference
 from tests.lowering.npu.stand_in.reference import require
-from tests.lowering.npu.stand_in.schemas import SCHEMAS
+from tests.lowering.npu.stand_in.schemas import INFERENCE_SCHEMAS, SCHEMAS
 
-ASCEND_910B, ASCEND_950 = 220, 260
+ASCEND_910B, ASCEND_310B, ASCEND_950 = 220, 240, 260
 chip = SimpleNamespace(version=ASCEND_910B)
 calls = []  # each has the operator's arguments as attributes, and its `name` and `results`
 _library = torch.library.Library("npu", "DEF")
@@ -30,10 +30,35 @@ def install():
             torch.library.register_autograd(
                 f"npu::{name}", _differentiate, setup_context=functools.partial(_save, name), lib=_library
             )
+    for name, schema in INFERENCE_SCHEMAS.items():  # attnpass opens their calls, so they need only shapes
+        _library.define(name + schema)
+        torch.library.register_fake(f"npu::{name}", functools.partial(_fake_inference, name), lib=_library)
+    torch._dynamo.register_backend(_torchair, "npu")
+    torch._dynamo.register_backend(_inductors_first_pass, "npu_inductor")
+    torch._dynamo.register_backend(lambda graph, inputs: graph.forward, "npugraph_ex")
     module = sys.modules["torch_npu"] = ModuleType("torch_npu")
     module.npu = SimpleNamespace(get_soc_version=lambda: chip.version)
     module.__spec__ = importlib.machinery.ModuleSpec("torch_npu", None)
     module.npu_fusion_attention = torch.ops.npu.npu_fusion_attention  # transformers imports it
+
+
+def _fake_inference(name, query, *args, **kwargs):
+    return (torch.empty_like(query), query.new_empty(0)) if "infer" in name else torch.empty_like(query)
+
+
+def _torchair(graph, inputs):
+    """It has a converter for the first version alone, and none for operators written in Python."""
+    names = [str(node.target) for node in graph.graph.nodes if not str(node.target).endswith("compressed_mask.default")]
+    require(not any("_v3" in name or name.startswith("attnpass.") for name in names), "torchair has no converter")
+    return graph.forward
+
+
+def _inductors_first_pass(graph, inputs):
+    """NPU Inductor turns this overload into v3, whatever the chip."""
+    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.npu.npu_fusion_attention.default):
+        node.target = torch.ops.npu.npu_fusion_attention_v3.default
+    graph.recompile()
+    return graph.forward
 
 
 def _named(name, args, kwargs):
@@ -50,6 +75,7 @@ def _results(name, query, tensors, seed):
 def _run(name, *args, **kwargs):
     arguments = _named(name, args, kwargs)
     require(chip.version < ASCEND_950 or not name.endswith("v3"), "v3 does not run on the Ascend 950")
+    require(not ASCEND_310B <= chip.version < 250, "the Ascend 310B has no fusion attention")
     for argument, value in arguments.items():
         if isinstance(value, torch.Tensor):
             require((value.device.type == "cpu") == (argument in _HOST_ARGUMENTS), f"{argument} is on {value.device}")
