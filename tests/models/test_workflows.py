@@ -14,7 +14,9 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils.checkpoint import checkpoint
 
 import attnpass
+from attnpass.backend import Backend
 from tests.harness import Compiled, assert_same, check, padding, qkv
+from tests.zoo import CASES, main_output
 from tests.zoo.common import Size, text_inputs
 from tests.zoo.language import decoder_fields, transformers_model
 
@@ -104,3 +106,15 @@ def test_memory_is_flat_over_many_calls_with_changing_masks(scope):
         # Keeping each call's plan would add 320 MiB.
         before = resident_after(500)
         assert resident_after(10_000) - before < 16 << 20
+
+
+@torch.no_grad()
+def test_qwen_image_2_1_compiles_block_by_block_without_a_break():
+    (model, inputs), report = CASES["qwen_image21_segments"](), attnpass.Report()
+    want = main_output(model(**inputs))
+    model.compile_repeated_blocks(
+        backend=Backend(report), fullgraph=True, options={"compiler": "eager", "strict": True}
+    )
+    with attnpass.reuse_plans():
+        assert_same(main_output(model(**inputs)), want)
+    assert {site.kernel for site in report.sites} == {"cpu_flash"}
