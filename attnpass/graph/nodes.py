@@ -175,3 +175,9 @@ def _passes_inplace(node: Node) -> bool:
 
 def _nodes_in(nested: Any) -> list[Node]:
     return [leaf for leaf in compat.tree_leaves(nested) if isinstance(leaf, Node)]
+
+
+def holds_floats(node: Node) -> bool:
+    """Whether any tensor among the node's results could carry a gradient."""
+    values = compat.tree_leaves(example(node))
+    return any(isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex()) for x in values)

@@ -14,6 +14,7 @@ from attnpass.masks import algebra
 from attnpass.masks.lift import Origin
 from attnpass.masks.terms import axes_in, leaves_in
 from attnpass.masks.thresholds import UNBEATABLE
+from attnpass.passes.tokens.packing import same_tokens
 from attnpass.site import Operand, Site
 
 EXACT = False
@@ -44,7 +45,7 @@ def _projected_from(operand: Operand, site: Site) -> set[Node]:
     while pending:
         node = pending.pop()
         if torch_name(node) in _PROJECTIONS:
-            tokens.add(node.all_input_nodes[_PROJECTIONS[torch_name(node)]])
+            tokens.add(same_tokens(node.all_input_nodes[_PROJECTIONS[torch_name(node)]]))
         else:
             earlier = [x for x in node.all_input_nodes if x not in seen and not reads_only_metadata(x)]
             seen.update(earlier)

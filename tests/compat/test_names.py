@@ -53,7 +53,7 @@ def test_a_cuda_kernel_declines_and_the_next_one_runs(name, kernel, hide):
     hide(name)
     inputs = *qkv(dtype=torch.float16), padding(70, 9)
     check(padded, *inputs, expect="cpu_flash")
-    site = check(padded, *inputs, expect="sdpa", target="cuda", kernels=[kernel], compiler="eager").site
+    site = check(padded, *inputs, expect="sdpa", target="cuda", kernels=[kernel, "sdpa"], compiler="eager").site
     assert site.declined[0].startswith(f"{kernel}: It needs {name}")
 
 

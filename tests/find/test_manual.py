@@ -87,12 +87,13 @@ def test_plain_sdpa_serves_other_devices(attend):
     q, k, v = qkv()
     if attend is not token_major:
         k[1, :, 50] = math.nan  # overwriting hides it
-    check(attend, q, k, v, padding(0, 31), target="cuda", expect="sdpa")
+    check(attend, q, k, v, padding(0, 31), target="cuda", kernels=["sdpa"], expect="sdpa")
 
 
 @pytest.mark.parametrize("attend", [softcap, sinks])
 def test_plain_sdpa_declines_what_it_cannot_compute(attend):
-    check(attend, *qkv(), padding(70, 31), target="cuda", refusal="no softcap, sinks")
+    site = check(attend, *qkv(), padding(70, 31), kernels=["sdpa"], expect="cpu_flash").site
+    assert "no softcap, sinks" in site.declined[0]
 
 
 def test_plain_sdpa_repairs_the_gradient_of_an_empty_row_or_declines():

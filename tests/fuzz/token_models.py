@@ -98,7 +98,7 @@ def run_seed(seed, compiler="eager"):
     x, w = torch.randn(batch, length, WIDTH), torch.randn(3, WIDTH, WIDTH) / 3
     inputs = [tensor.requires_grad_(seed % 2 == 0) for tensor in (x, w)]
     passes = ["default", "skip_padded_tokens"][: 1 + opts_in]
-    compiled = Compiled(namespace["model"], dynamic=rng.random() < 0.2, compiler=compiler, passes=passes)
+    compiled = Compiled(namespace["model"], dynamic=rng.random() < 0.2, compiler=compiler, passes=passes, strict=False)
 
     def on_real_tokens(model):
         def run(x, w, real):

@@ -153,7 +153,7 @@ getitem_3 = getitem(arange_2, (None, None, slice(None, None, None), None))
 arange_3 = arange(70,) {'device': device(type='cpu')}
 getitem_4 = getitem(arange_3, (None, None, None, slice(None, None, None)))
 plan_default = plan.default([6, 1, 3, 0, 0, 0], [getitem_2, getitem_3, getitem_4], None, False, 70, 70)
-attend_default = attend.default(l_q_, l_k_, l_v_, None, None, plan_default, None, 0.25, 0.0, -inf, 0.0, 131)
+attend_default = attend.default(l_q_, l_k_, l_v_, None, None, plan_default, None, 0.25, 0.0, None, 0.0, 131)
 getitem_5 = getitem(attend_default, 0)""",
     )
 

@@ -229,3 +229,52 @@ def test_nothing_is_packed_where_a_users_pass_may_show_hidden_keys():
 
 def test_random_models():
     assert sum(map(token_models.run_seed, range(30))) >= 15
+
+
+ENTRIES = torch.arange(3)
+
+
+def written_copy(h, x, w):
+    copy = h.clone()
+    copy += 1
+    return (copy * h + h.transpose(0, 1).contiguous().relu_().transpose(0, 1))[:, 0]
+
+
+def written_view(h, x, w):
+    h = h * 2
+    h.view(3, 11, 2, 8).transpose(1, 2)[:, 0].mul_(3)
+    h.view(33, 16).add_(1)
+    return h[:, 0]
+
+
+def frozen_copy(h, x, w):
+    with torch.no_grad():
+        copy = h.clone()
+    return (copy * h)[:, 0]
+
+
+def frozen_choice(h, x, w):
+    scores = x[..., 0]
+    with torch.no_grad():
+        best, position = scores.max(1)
+    return h[ENTRIES, position] * best[:, None]
+
+
+def chosen_by_another_tower(h, x, w):
+    return h[ENTRIES, F.linear(x, w[:16]).tanh()[:, 0, :3].argmax(-1)]
+
+
+def by_keyword(h, x, w):
+    logits = torch.reshape(shape=(3, 11, 16), input=h.tanh())[:, :-1].contiguous().view(size=(-1, 16))
+    return F.cross_entropy(logits, torch.where(RIGHT, 1, -100)[:, 1:].flatten())
+
+
+def past_the_view(h, x, w):
+    return h[:, 0].as_strided((3, 11, 16), (176, 16, 1))
+
+
+@pytest.mark.parametrize(
+    "head", [written_copy, written_view, frozen_copy, frozen_choice, chosen_by_another_tower, by_keyword, past_the_view]
+)
+def test_copies_views_and_grad_modes_keep_their_meaning(head):
+    check(lambda x, w, real: head(layer(x, w, real), x, w), *inputs(requires_grad=True), expect="cpu_flash")

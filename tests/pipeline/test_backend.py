@@ -109,7 +109,7 @@ def test_explain_can_be_repeated_past_the_recompile_limit():
 
 def test_explain_previews_another_device():
     (site,) = attnpass.explain(windowed, target="cuda", kernels=["cpu_flash"])(*qkv()).sites
-    assert site.kernel == "sdpa"
+    assert site.kernel == "gpu_flash"
     assert site.declined[0] == "cpu_flash: The cuda target has no such kernel."
 
 

@@ -168,6 +168,7 @@ def test_to_dict_is_json(report):
   "key padding (from pad)"
  ],
  "warnings": [],
+ "advice": "",
  "skipped": 0.65625,
  "tiles": {
   "size": [

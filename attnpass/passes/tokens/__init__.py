@@ -104,6 +104,9 @@ def _notes(streams: Streams, demands: Demands) -> list[str]:
     unpacked = [x for x in streams.attentions if demands.of.get(x.output) is None]
     padded = {streams.stream(x.output) for x in unpacked if rows.seen_keys(x.site) is not TRUE}
     mixers = [x for x in demands.mixers if any(streams.stream(operand) in padded for operand in x.all_input_nodes)]
+    products = [x for x in streams.tokenwise if (link := streams.links(x)) and link.products]
+    mixers = [x for x in mixers if products and min(products) < x]  # or there is nothing to save
+    mixers = [(streams.index.writers(x) or [x])[-1] for x in mixers]  # a new tensor is named after what fills it
     return notes + [
         f"Padded tokens are computed up to `{name_of(x) or x.name}` at {Source.of(x)}, which may mix tokens."
         for x in mixers[:_NOTES]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch.fx import Node
 
-from attnpass.graph.nodes import example, reads_values, torch_name
+from attnpass.graph.nodes import holds_floats, reads_values, torch_name
 from attnpass.masks.lift import Lifter
 from attnpass.masks.terms import TRUE
 from attnpass.passes.tokens import readers, rows
@@ -50,8 +50,8 @@ class Demands:
             self._add(tokens, Demand(frozenset([wanted])))
             operands = self._beside(node, tokens)
             self.mixers = [x for x in self.mixers if node not in x.all_input_nodes]
-        elif read is None and any(x in streams.layouts and _holds_floats(x) for x in operands):
-            self.mixers.append((streams.index.writers(node) or [node])[-1])
+        elif read is None and any(x in streams.layouts and holds_floats(x) for x in operands):
+            self.mixers.append(node)
         for x in operands:
             self._add(x, None)
 
@@ -88,7 +88,3 @@ class Demands:
 def uses_values(user: Node, node: Node) -> bool:
     """A stand-in with the right shape and dtype would not have the right strides."""
     return reads_values(user, node) or torch_name(user) in ("stride", "sym_stride", "is_contiguous")
-
-
-def _holds_floats(node: Node) -> bool:
-    return bool(getattr(example(node), "dtype", None) and example(node).is_floating_point())

@@ -24,6 +24,13 @@ from attnpass.passes.tokens.links import results_of
 from attnpass.passes.tokens.rows import Demand, Grid, Rows
 from attnpass.passes.tokens.streams import Streams
 
+_ROWS_OF = "attnpass_rows_of"
+
+
+def same_tokens(node: Node) -> Node:
+    """One node for all the packed and unpacked copies of a tensor."""
+    return node.meta.get(_ROWS_OF, node)
+
 
 class _Listing(NamedTuple):
     rows: Node
@@ -64,6 +71,7 @@ class Packer:
         self._streams, self._chosen = streams, chosen
         self._builder = Builder(streams.index)
         self._emitter, self._call = Emitter(lifter, self._builder), self._builder.call
+        self._fixed = {*chosen, *streams.inside}
         self._packed: dict[Node, Node] = {}
         self._swaps: list[tuple[Node, Node, Node]] = []  # (user, operand, its replacement)
 
@@ -100,7 +108,7 @@ class Packer:
         builder = self._builder
 
         def listed() -> _Listing:
-            hoist(demand.needs, builder.anchor, builder.index)
+            hoist(demand.needs, builder.anchor, builder.index, self._fixed)
             results = self._call(ops.list_rows, demand.make(grid, self._emitter))
             compat.bind_new_sizes(results)
             listing = _Listing(*(self._call(operator.getitem, results, position) for position in range(2)))
@@ -129,8 +137,11 @@ class Packer:
         shapes = [layout.packed(shape_of(x), listing.count) for x in results_of(node)]
         # These are the calls that name sizes.
         if links is not None and len(shapes) == 1 and (links.only_reshapes or links.names == {"expand"}):
-            source = compat.tree_leaves((args, kwargs))[0]
-            return (self._builder.reshape if links.only_reshapes else self._builder.expand)(source, shapes[0])
+            source = args[0] if args else kwargs["input"]
+            if not links.names:
+                return source
+            moved = self._call("reshape" if links.only_reshapes else "expand", source, tuple(shapes[0]))
+            return self._call("clone", moved) if "clone" in links.names else moved
         refusal = Declined(f"`{name_of(node)}` cannot run on a number of tokens that depends on data.")
         try:
             packed = self._call(node.target, *args, **kwargs)
@@ -155,7 +166,7 @@ class Packer:
             layout = self._streams.layouts[node]
             listing = self._listing(self._chosen[node], layout.grid)
             rows = self._call(ops.take_rows, self._as_rows(node, listing), listing.places, listing.rows)
-            return builder.laid_out_like(self._from_rows(rows, layout, shape_of(value)), node)
+            return self._copy_of(node, builder.laid_out_like(self._from_rows(rows, layout, shape_of(value)), node))
 
         make = unpacked if uses_values(user, node) else stand_in
         return builder.shared((make.__name__, node, builder.differentiable), make)
@@ -180,7 +191,12 @@ class Packer:
             return self._from_rows(rows, whole, shape_of(example(dense)), listing.count)
 
         key = "gathered", node, self._chosen[user], self._streams.layouts[user].grid, self._builder.differentiable
-        return self._builder.shared(key if layout.grid == key[3] else (*key, self._streams.layouts[user]), gathered)
+        whole_key = key if layout.grid == key[3] else (*key, self._streams.layouts[user])
+        return self._copy_of(node, self._builder.shared(whole_key, gathered))
+
+    def _copy_of(self, node: Node, copy: Node) -> Node:
+        copy.meta[_ROWS_OF] = same_tokens(self._packed.get(node, node))
+        return copy
 
     def _with_all_runs(self, node: Node, layout: Layout, user: Node) -> tuple[Node, Layout]:
         """An operand that is the same for all batch entries, or for all tokens, repeated as the user broadcasts it."""

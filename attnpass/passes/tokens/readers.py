@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from attnpass import compat
-from attnpass.graph.nodes import argument, example, shape_of, torch_name, value_readers
+from attnpass.graph.nodes import argument, example, holds_floats, shape_of, torch_name, value_readers
 from attnpass.masks import algebra, pointwise
 from attnpass.masks.emit import Emitter
 from attnpass.masks.lift import Lifter
@@ -19,6 +19,7 @@ from attnpass.passes.tokens.rows import Rows, nodes_read_by
 from attnpass.passes.tokens.streams import Streams
 
 _PICKS = {"select", "slice", "index", "index_select", "gather", "view", "_unsafe_view", "squeeze", "unsqueeze", "alias"}
+_READS_MEMORY = {"as_strided", "as_strided_", "as_strided_copy", "set_"}  # which can reach past a view
 _LOSSES = {"cross_entropy": 4, "nll_loss": 4}  # with the position of ignore_index
 
 
@@ -50,7 +51,7 @@ def _masked(node: Node, streams: Streams, lifter: Lifter) -> tuple[Node, Rows] |
         batch, token = (Axis("b", 1) if run is None else axes[run.dim] for run in layout)
         # A factor that is computed from the tokens themselves is no mask.
         sources = nodes_read_by([test], lifter)
-        is_given = all(x.op == "placeholder" or not example(x).is_floating_point() for x in sources)
+        is_given = all(x.op == "placeholder" or not holds_floats(x) for x in sources)
         if token in axes_in(test) <= {batch, token} and leaves_in(test) and is_given:
             return tokens, Rows.where(test if when_set else algebra.negation(test), batch, token, lifter)
     return None
@@ -61,6 +62,8 @@ def _picked(node: Node, streams: Streams) -> tuple[Node, Rows] | None:
     if tokens not in streams.layouts or (links := streams.links(node)) is None or not links.names <= _PICKS:
         return None
     if not isinstance(example(node), torch.Tensor) or any(example(x).is_floating_point() for x in indices):
+        return None
+    if any(torch_name(user) in _READS_MEMORY for alias in streams.index.aliases(node) for user in alias.users):
         return None
     kept, total = (math.prod(shape_of(example(x))) for x in (node, tokens))
     if compat.size_hint(total - 2 * kept, example(node).fake_mode) < 0:  # a shift, say, which leaves too little out
@@ -114,7 +117,10 @@ def _replayed(chain: Sequence[Node], tokens: Node, layout: Layout, emitter: Emit
         given: dict[Node, Any] = {x: x for x in node.all_input_nodes} | {tensor_operands(node)[0]: numbers}
         given |= {x: compat.size_expr(example(x)) for x in given if isinstance(example(x), torch.SymInt)}
         args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), given.__getitem__)
-        numbers = builder.call("reshape" if node.target == "view" else node.target, *args, **kwargs)
+        if node.target == "view":  # which the numbers' strides may not allow
+            numbers = builder.reshape(numbers, shape_of(example(node)))
+        else:
+            numbers = builder.call(node.target, *args, **kwargs)
     return numbers
 
 
