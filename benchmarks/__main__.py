@@ -9,7 +9,8 @@ from tqdm import tqdm
 
 from benchmarks import masks
 from benchmarks.balance import balance
-from benchmarks.compile_time import compile_time
+from benchmarks.compile_time import compile_time, packed_compile_time
+from benchmarks.eager_calls import eager_calls
 from benchmarks.graph_size import graph_size
 from benchmarks.long_window import long_window
 from benchmarks.models import models
@@ -26,11 +27,13 @@ SUITES = {
         padded_training,
         pretrained,
         *SUITES,
+        eager_calls,
         sweep,
         balance,
         models,
         long_window,
         compile_time,
+        packed_compile_time,
         graph_size,
     ]
 }

@@ -41,6 +41,7 @@ def explained(model, **options):
     report = attnpass.explain(model, **options)(qkv(256, heads=1)[0], padding(256, 100, total=256))
     for site in report.sites:
         site.source.line = 10  # so that the goldens outlast edits above
+    report.notes.clear()  # which hold this file's path
     return report
 
 
