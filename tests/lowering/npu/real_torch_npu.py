@@ -72,8 +72,9 @@ def check_compiling(version, dynamic):
         results = compiled(q, k, v, q.new_empty(2, 9, dtype=torch.bool), q.new_empty(24, 9))
     assert [x.shape for x in results] == [(2, 4, 24, 16)] * 6
     assert [site.kernel for site in compiled.sites] == ["npu_fusion_attention"] * 5 + ["npu_fusion_varlen"]
-    name = "npu_fusion_attention" if version == vendor.ASCEND_950 else "npu_fusion_attention_v3"
-    assert compiled.count(getattr(torch.ops.npu, name).default) == 5
+    ops = torch.ops.npu
+    op = ops.npu_fusion_attention if version == vendor.ASCEND_950 else ops.npu_fusion_attention_v3.default
+    assert compiled.count(op) == 5
 
 
 if __name__ == "__main__":
