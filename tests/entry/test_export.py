@@ -83,9 +83,10 @@ def test_a_new_process_runs_a_saved_program_a_package_and_a_compiled_function(tm
     function = torch.compile(padded, backend="attnpass", fullgraph=True).aot_compile((heads, {}))
     function.save_compiled_function(str(tmp_path / "function.pt"))
     torch.save((given, model(*given), heads, padded(*heads)), tmp_path / "values.pt")
-    script = """
+    script = f"""
 import os
 from tests.entry import test_export
+torch.set_num_threads({torch.get_num_threads()})  # on which Dynamo guards
 os.chdir(sys.argv[1]), torch.set_grad_enabled(False)
 given, want, heads, attended = torch.load("values.pt")
 torch.testing.assert_close(torch._inductor.aoti_load_package("package.pt2")(*given), want)
