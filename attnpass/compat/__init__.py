@@ -383,3 +383,11 @@ def cpp_compiler() -> list[str]:
 
 def uses_cxx11_abi() -> bool:
     return torch._C._GLIBCXX_USE_CXX11_ABI
+
+
+def cpu_capabilities() -> Mapping[str, Any]:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return torch.cpu.get_capabilities()
+    # torch 2.10 has only these.
+    tests = {"avx512_bf16": "avx512_bf16", "amx_bf16": "amx_tile", "amx_fp16": "amx_fp16"}
+    return {name: getattr(torch.cpu, f"_is_{test}_supported")() for name, test in tests.items()}

@@ -7,6 +7,7 @@ import platform
 
 import torch
 
+from attnpass import compat
 from attnpass.compat import npu
 from attnpass.errors import ConfigError
 
@@ -66,7 +67,7 @@ def _hardware(device: torch.device) -> str:
     if device.type == "mps":
         return torch.backends.mps.get_name()
     if device.type == "cpu":
-        name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+        name = compat.cpu_capabilities().get("cpu_name") or platform.machine()
         return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     name = getattr(getattr(torch, device.type), "get_device_name", lambda device: "unnamed")(device)
     return f"{name}, SoC version {npu.soc_version()}" if device.type == "npu" else str(name)

@@ -33,7 +33,7 @@ _loading = threading.Lock()
 
 
 def _processor_flags() -> list[str]:
-    vectors, has = torch.backends.cpu.get_cpu_capability(), torch.cpu.get_capabilities()
+    vectors, has = torch.backends.cpu.get_cpu_capability(), compat.cpu_capabilities()
     flags = _VECTOR_FLAGS.get(vectors, [])
     # bfloat16 dot products
     if vectors == "AVX512" and has.get("avx512_bf16"):

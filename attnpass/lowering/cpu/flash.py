@@ -6,6 +6,7 @@ import sys
 
 import torch
 
+from attnpass import compat
 from attnpass.errors import Declined
 from attnpass.lowering import planned
 from attnpass.lowering.cpu import build, matrix_unit, ops
@@ -44,7 +45,7 @@ def select(site: Site, requested: bool) -> Choice:
 def _torch_has_matrix_units(dtype: torch.dtype) -> bool:
     if dtype == torch.float32:
         return sys.platform == "darwin" and platform.machine() == "arm64"
-    return bool(torch.cpu.get_capabilities().get("amx_bf16" if dtype == torch.bfloat16 else "amx_fp16"))
+    return bool(compat.cpu_capabilities().get("amx_bf16" if dtype == torch.bfloat16 else "amx_fp16"))
 
 
 def _emit(site: Site, uses_units: bool, emitter: Emitter) -> Attended:

@@ -6,6 +6,7 @@ import math
 import torch
 import torch.nn.functional as F
 
+from attnpass import compat
 from attnpass.lowering import cache
 from attnpass.lowering.cpu import build, ops
 from attnpass.lowering.planned import Flag
@@ -14,7 +15,7 @@ from attnpass.lowering.planned import Flag
 @functools.cache
 def wins() -> bool:
     """Without a mask, where torch's own kernel is at its best."""
-    facts = torch.cpu.get_capabilities().get("cpu_name"), torch.get_num_threads(), build.compiler_flags()
+    facts = compat.cpu_capabilities().get("cpu_name"), torch.get_num_threads(), build.compiler_flags()
     file = cache.verdict_file("matrix_unit", facts, build.SOURCES.iterdir())
     if (verdict := cache.read_verdict(file)) is None:
         cache.write_verdict(file, verdict := _is_right_and_faster())

@@ -31,7 +31,7 @@ def pretend(monkeypatch, tmp_path):
 
     def pretend(vectors="DEFAULT", **capabilities):
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
-        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities, raising=False)
         return [flag for flag in build.compiler_flags() if flag != "-shared"]
 
     return pretend
