@@ -82,7 +82,7 @@ def _cancelled(size: sympy.Expr) -> sympy.Expr:
 def size_hint(size: sympy.Expr, fake_mode: FakeTensorMode) -> int:
     """The size in the call being compiled. For choices of speed only: it adds no guard."""
     shapes: Any = fake_mode.shape_env
-    return int(size.xreplace(shapes.backed_var_to_val) if size.free_symbols else size)
+    return int(size.xreplace(_example_sizes(shapes)) if size.free_symbols else size)
 
 
 def symbolic_size(size: sympy.Expr | int, fake_mode: FakeTensorMode) -> Any:
@@ -334,7 +334,8 @@ def recompile_unless(still_valid: Callable[[], bool], description: str) -> None:
         return collected.append(still_valid)
 
     def add(builder: Any, guard: Any) -> None:
-        builder.guard_manager.root.add_lambda_guard(lambda _frame: still_valid(), [description], guard.user_stack)
+        stack = [guard.user_stack] if torch.__version__ >= "2.11" else []
+        builder.guard_manager.root.add_lambda_guard(lambda _frame: still_valid(), [description], *stack)
 
     if TracingContext.try_get() is not None and _adds_guards.get():
         install_guard(GlobalStateSource().make_guard(add))
@@ -391,3 +392,7 @@ def cpu_capabilities() -> Mapping[str, Any]:
     # torch 2.10 has only these.
     tests = {"avx512_bf16": "avx512_bf16", "amx_bf16": "amx_tile", "amx_fp16": "amx_fp16"}
     return {name: getattr(torch.cpu, f"_is_{test}_supported")() for name, test in tests.items()}
+
+
+def _example_sizes(shape_env: Any) -> Any:
+    return shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val  # 2.10
