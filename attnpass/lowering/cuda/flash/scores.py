@@ -61,7 +61,8 @@ class Code:
             Flag.FLOAT16_SCORES,
         )
         rest: list[Any] = [*(bool(x.flags & flag) for flag in flags), x.caps, x.drops, x.fills or bool(x.bias)]
-        return cls(tiling.own, tiling.other, variant.CELL // tiling.other, *sizes, *precision, x.bias, x.fills, *rest)
+        fields = tiling.own, tiling.other, variant.CELL // tiling.other, *sizes, *precision, x.bias, x.fills, *rest
+        return cls(*map(tl.constexpr, fields))  # Triton 3.6 takes no bare number in a shape
 
 
 class Call(NamedTuple):

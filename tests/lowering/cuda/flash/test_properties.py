@@ -60,12 +60,11 @@ def gpu_case(seed):
     return OnGpu(case, outline, TILINGS[seed % 4 == 0]), tensors
 
 
-@pytest.mark.parametrize("seeds", [range(24), pytest.param(range(24, 400), marks=pytest.mark.slow)], ids=str)
-def test_outputs_and_gradients_equal_brute_force(seeds):
-    for seed in seeds:
-        ours, tensors = gpu_case(seed)
-        (got, got_grads), (want, want_grads) = (with_gradients(f, *tensors) for f in (ours, ours.case.reference))
-        assert_near((*got, *got_grads), (*want, *want_grads), ours.case, tensors, seed)
+@pytest.mark.parametrize("seed", [*range(24), *(pytest.param(x, marks=pytest.mark.slow) for x in range(24, 400))])
+def test_outputs_and_gradients_equal_brute_force(seed):
+    ours, tensors = gpu_case(seed)
+    (got, got_grads), (want, want_grads) = (with_gradients(f, *tensors) for f in (ours, ours.case.reference))
+    assert_near((*got, *got_grads), (*want, *want_grads), ours.case, tensors, seed)
 
 
 def test_fake_kernels_and_schemas_agree_with_the_real_ones():
