@@ -1,24 +1,23 @@
 """attnpass against stock Inductor and hand-written kernels on a CUDA device: python -m benchmarks.cuda
 
-One attention call in bfloat16 with 16 heads of 128, forward and backward. attnpass and Inductor get the same program,
-which builds its mask from positions and data. The hand-written calls get their BlockMask or lengths prebuilt.
+One attention call in bfloat16 with 16 heads. attnpass and Inductor get the same program, which builds its mask from
+positions and data, so planning is included. FlexAttention is timed with `create_block_mask` and with its BlockMask
+prebuilt. The other hand-written calls get their lengths for nothing.
 """
 
-import argparse
+import functools
 import itertools
-import statistics
-import time
+import os
 
 import torch
-from tabulate import tabulate
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
-from tqdm import tqdm
 
 from attnpass import Report
 from attnpass.backend import Backend
-from benchmarks.timing import compiled
+from benchmarks import on_gpu
+from benchmarks.timing import compiled, ratio
 
 WINDOW, DOCUMENTS = 256, 8
 # Each takes query and key positions, each token's document, and whether each key is live.
@@ -32,14 +31,16 @@ MASKS = {
 
 
 class Problem:
-    def __init__(self, name, length, heads, size, device):
-        self.name, self.length, self.device = name, length, device
+    def __init__(self, name, length, size):
+        self.name, self.length = name, length
         self.live_keys = length // 2 if name == "half of the keys" else length
-        positions = torch.arange(length, device=device)
-        self.data = positions * DOCUMENTS // length, positions < self.live_keys
+        positions = torch.arange(length, device="cuda")
+        lengths = torch.rand(DOCUMENTS, generator=torch.Generator().manual_seed(0)).add(0.5).cumsum(0)
+        self.starts = torch.cat([torch.zeros(1), lengths / lengths[-1] * length]).int().cuda()
+        self.data = torch.bucketize(positions, self.starts, right=True), positions < self.live_keys
         # Token-major, as projections leave them.
-        tokens = [torch.randn(1, length, heads, size, device=device, dtype=torch.bfloat16) for _ in range(3)]
-        self.qkv = [x.transpose(1, 2).requires_grad_(device == "cuda") for x in tokens]
+        tokens = torch.randn(4, 1, length, 16, size, device="cuda", dtype=torch.bfloat16).transpose(2, 3)
+        self.qkv, self.grad = [x.detach().requires_grad_() for x in tokens[:3]], tokens[3]
 
     def program(self, backend, **options):
         mask = MASKS[self.name]
@@ -48,102 +49,75 @@ class Problem:
             positions = torch.arange(q.size(2), device=q.device)
             return sdpa(q, k, v, mask(positions[:, None], positions[None], ids, live))
 
-        function = compiled(attend, backend, **options)
-        return lambda: function(*self.qkv, *self.data)
+        return functools.partial(compiled(attend, backend, **options), *self.qkv, *self.data)
 
     def by_hand(self):
-        """The calls that can express the mask. FlexAttention is left out where plain flash needs no mask."""
+        """The calls that can express the mask. FlexAttention is left out where SDPA needs no mask."""
         (q, k, v), live = self.qkv, self.live_keys
         if self.name == "causal":
-            return {"flash": lambda: sdpa(q, k, v, is_causal=True)}
+            return {"SDPA": lambda: sdpa(q, k, v, is_causal=True)}
         if self.name in ("all ones", "half of the keys"):
-            return {"flash": lambda: sdpa(q, k[:, :, :live], v[:, :, :live])}
+            return {"SDPA": lambda: sdpa(q, k[:, :, :live], v[:, :, :live])}
         mask, (ids, flags), flex = MASKS[self.name], self.data, compiled(flex_attention, "inductor")
-        build = compiled(create_block_mask, "inductor")
-        blocks = build(lambda b, h, i, j: mask(i, j, ids, flags), None, None, self.length, self.length, self.device)
-        calls = {"flex": lambda: flex(q, k, v, block_mask=blocks)}
-        if self.device == "cuda":
-            count, left = (1, WINDOW - 1) if self.name == "causal window" else (DOCUMENTS, -1)
-            starts = (torch.arange(count + 1, device=self.device) * self.length + count - 1).div(count).int()
-            lengths = starts, starts, *[-(-self.length // count)] * 2
+        sizes = None, None, self.length, self.length
+        build = functools.partial(compiled(create_block_mask, "inductor"), lambda b, h, i, j: mask(i, j, ids, flags))
+        blocks = build(*sizes)
+        starts, left = (self.starts[[0, -1]], WINDOW - 1) if self.name == "causal window" else (self.starts, -1)
+        lengths = starts, starts, *[int(starts.diff().max())] * 2
 
-            def varlen():
-                out = varlen_attn(*(x[0].transpose(0, 1) for x in self.qkv), *lengths, window_size=(left, 0))
-                return out.transpose(0, 1)[None]
+        def varlen():
+            out = varlen_attn(*(x.squeeze(0).transpose(0, 1) for x in self.qkv), *lengths, window_size=(left, 0))
+            return out.transpose(0, 1)[None]
 
-            calls["varlen"] = varlen
-        return calls
+        return {
+            "flex": lambda: flex(q, k, v, block_mask=build(*sizes)),
+            "flex, prebuilt": lambda: flex(q, k, v, block_mask=blocks),
+            "varlen": varlen,
+        }
 
-    def milliseconds(self, call):
-        """The median of forward and, on a GPU, of forward plus backward."""
+    def forward(self, call):
+        with torch.no_grad():
+            return call()
 
-        def both():
-            torch.autograd.grad(call(), self.qkv, self.qkv[0].detach())
-
-        return [self._median(step) for step in ([call, both] if self.device == "cuda" else [call])]
-
-    def _median(self, step):
-        samples = []
-        for repeats in (1, 3, 3, 3):  # the first compiles
-            start = time.perf_counter()
-            for _ in range(repeats):
-                step()
-            if self.device == "cuda":
-                torch.cuda.synchronize()
-            samples.append((time.perf_counter() - start) * 1000 / repeats)
-        return statistics.median(samples[1:])
+    def both(self, call):
+        out = call()
+        return out.detach(), *torch.autograd.grad(out, self.qkv, self.grad)
 
 
-def rows_for(problem):
-    inductor = problem.program("inductor")
-    want, stock = inductor().detach(), problem.milliseconds(inductor)
-    hand = {name: problem.milliseconds(call) for name, call in problem.by_hand().items()}
-    also = {"causal": ["gpu_flash"], "all ones": ["varlen"], "half of the keys": ["varlen"]}
-    for kernel in [None, *also.get(problem.name, ["flex", "varlen"])]:
-        report = Report()
-        call = problem.program(Backend(report), options={"target": "cuda", "kernels": [kernel] * bool(kernel)})
-        torch.testing.assert_close(call().detach(), want, atol=5e-2, rtol=5e-2)
-        for step, ours in enumerate(problem.milliseconds(call)):
-            best = min(hand, key=lambda name: hand[name][step])
-            yield {
-                "mask": problem.name,
-                "tokens": problem.length,
-                "pass": ("forward", "forward + backward")[step],
-                "kernel": report.sites[0].kernel + " (default)" * (kernel is None),
-                "attnpass ms": ours,
-                "Inductor ms": stock[step],
-                "best by hand": best,
-                "its ms": hand[best][step],
-                "against Inductor": stock[step] / ours,
-                "against by hand": hand[best][step] / ours,
-            }
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[2048, 8192, 32768])
-    parser.add_argument("--heads", type=int, default=16)
-    parser.add_argument("--head-size", type=int, default=128)
-    parser.add_argument("--masks", nargs="+", choices=MASKS, default=list(MASKS))
-    parser.add_argument("--minutes", type=float, default=8, help="no case is started that would end later")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only checks the script")
-    arguments = parser.parse_args()
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("There is no CUDA device.")
-
-    deadline, longest, rows, skipped = time.monotonic() + 60 * arguments.minutes, 0.0, [], []
-    for length, name in tqdm(list(itertools.product(arguments.tokens, arguments.masks)), unit="case"):
-        start = time.monotonic()
-        if start + 1.5 * longest > deadline:
-            skipped.append(f"{name} at {length}")
-            continue
-        rows += rows_for(Problem(name, length, arguments.heads, arguments.head_size, arguments.device))
-        longest = max(longest, time.monotonic() - start)
-    print(torch.cuda.get_device_name() if arguments.device == "cuda" else "CPU", "with torch", torch.__version__)
-    print(tabulate(rows, headers="keys", tablefmt="github", floatfmt=".2f"))
-    if skipped:
-        print("Out of time for:", ", ".join(skipped))
+def case(name, length, size):
+    problem, report = Problem(name, length, size), Report()
+    calls = {"Inductor": problem.program("inductor"), "attnpass": problem.program(Backend(report)), **problem.by_hand()}
+    if os.environ.get("ROUTES") and "flex" in calls and length == 8192:
+        calls |= {f"route {x}": problem.program("attnpass", options={"kernels": [x]}) for x in ("flex", "varlen")}
+    steps = {"forward": problem.forward, "and backward": problem.both}
+    for step in steps.values():
+        want = step(calls["Inductor"])
+        for call in calls.values():
+            torch.testing.assert_close(step(call), want, atol=0.1, rtol=0.05)
+    yield
+    for (label, step), site in zip(steps.items(), report.sites, strict=True):
+        times = on_gpu.milliseconds({rival: functools.partial(step, call) for rival, call in calls.items()})
+        print(name, length, size, label, {k: round(v, 3) for k, v in times.items()}, flush=True)
+        ours, stock = times.pop("attnpass"), times.pop("Inductor")
+        best = min(times, key=times.get)
+        yield {
+            "mask": name,
+            "tokens": length,
+            "head size": size,
+            "pass": label,
+            "kernel": site.kernel,
+            "ms": ours,
+            "against Inductor": ratio(stock, ours),
+            "against flex": ratio(times["flex"], ours) if "flex" in times else "",
+            "against the best": f"{ratio(times[best], ours)} {best}",
+        }
 
 
 if __name__ == "__main__":
-    main()
+    parser = on_gpu.parser_for(__doc__)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[2048, 8192, 32768])
+    parser.add_argument("--head-sizes", type=int, nargs="+", default=[64, 128])
+    parser.add_argument("--masks", nargs="+", choices=MASKS, default=list(MASKS))
+    given = parser.parse_args()
+    shapes = itertools.product(given.masks, given.tokens, given.head_sizes)
+    on_gpu.run([functools.partial(case, *shape) for shape in shapes], given.processes)

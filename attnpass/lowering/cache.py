@@ -5,11 +5,12 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 
 
 def cache_folder() -> Path:
@@ -39,10 +40,19 @@ def write_verdict(file: Path, verdict: object) -> None:
         file.write_text(json.dumps(verdict))
 
 
+@contextlib.contextmanager
+def alone(file: Path) -> Iterator[None]:
+    """Processes that start together would spoil each other's timings, and might come to different verdicts."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            stack.enter_context(FileLock(file.with_suffix(".lock")))
+        yield
+
+
 def seconds(call: Callable[[], Any], device: torch.device) -> float:
     """By the host's clock, since the cost of a launch counts too."""
     samples = []
-    for repeats in (1, 4, 4, 4):  # the first compiles
+    for repeats in (1, 6, 6, 6, 6):  # the first compiles
         start = time.perf_counter()
         for _ in range(repeats):
             call()

@@ -114,7 +114,7 @@ def fill_from(argument: float | None) -> float:
 def empty_heads(query: torch.Tensor, features: int, flags: int, dtype: torch.dtype | None = None) -> torch.Tensor:
     """An uninitialised result, laid out as the flags say."""
     batch, heads, queries, _ = query.shape
-    if flags & Flag.TOKEN_MAJOR:
+    if flags & Flag.TOKEN_MAJOR.value:
         return query.new_empty(batch, queries, heads, features, dtype=dtype).transpose(1, 2)
     return query.new_empty(batch, heads, queries, features, dtype=dtype)
 

@@ -15,7 +15,7 @@ from attnpass.lowering import as_written, planned
 from attnpass.lowering.cuda import sdpa
 from attnpass.lowering.cuda.flash import ops, verdict
 from attnpass.lowering.cuda.flash.plan import Plan
-from attnpass.lowering.cuda.flash.variant import IN_CODE, STEP, WORD, Bias, Variant, round_up
+from attnpass.lowering.cuda.flash.variant import WORD, Bias, Variant
 from attnpass.lowering.cuda.limits import FLASH_DTYPES, MAX_HEAD_SIZE, takes_flash
 from attnpass.lowering.kernel import Attended, Choice, Kernel, require_device, require_expressed
 from attnpass.lowering.planned import Flag
@@ -28,6 +28,9 @@ from attnpass.site import Site
 
 MAX_LENGTH = 1 << 21
 MIN_SCORES_TO_SYNC = 1 << 28  # about half a millisecond of attention on a large GPU
+
+_SDPA_TILE = 128  # fewer queries take SDPA as long as these
+_LARGE_MASK = 8192 * 8192  # such masks hide far more than the one that was timed, and SDPA would have to build them
 
 
 def select(site: Site, requested: bool) -> Choice:
@@ -42,8 +45,8 @@ def select(site: Site, requested: bool) -> Choice:
         check_table(site, math.prod(axis.size for axis in axes_in(outline.others)) // WORD)
     variant = _variant(site)
     tuning = _tuning(site, variant)
-    if not requested and _scores(site) < tuning.pays_from and _has_sdpa(site):
-        raise Declined("On this GPU SDPA was faster for so few scores.")
+    if not requested and not _pays(site, tuning) and _has_sdpa(site):
+        raise Declined("For so few scores SDPA is faster on this machine.")
     return Choice(
         lambda emitter: _emit(site, rest, outline, variant, tuning, emitter), Skipping.BLOCKS, reads_mask_values=True
     )
@@ -64,6 +67,13 @@ def _check_need(site: Site) -> None:
         raise Declined("The call's own BlockMask already skips hidden blocks.")
     if (site.problem.reading.mask.is_empty or sdpa.flag(site)) and _has_sdpa(site):
         raise Declined("The mask is full or plainly causal, which torch's own flash kernels take.")
+    # A bias that differs between heads is hardly ever a mask.
+    bias = site.problem.reading.bias
+    is_all_bias = site.problem.whole_mask.keep is TRUE and bias is not None and site.axes.head in axes_in(bias)
+    if is_all_bias and not _trains_bias(site) and _has_sdpa(site):
+        raise Declined("There is a bias but no mask, which torch's own fused kernels take.")
+    if site.problem.dtype == torch.float32 and max(site.hint(x.axes[3].size) for x in site.problem.operands) > 128:
+        raise Declined("In float32 it is slow for head sizes above 128.")
 
 
 def _has_sdpa(site: Site) -> bool:
@@ -78,28 +88,44 @@ def _scores(site: Site) -> int:
     return site.hint(math.prod(axis.size for axis in site.axes))
 
 
+def _pays(site: Site, tuning: verdict.Tuning) -> bool:
+    """Whether SDPA would keep the GPU busy for longer than our launches keep the host."""
+    batches, heads, queries, keys = (site.hint(axis.size) for axis in site.axes)
+    if tuning.is_slower and queries * keys < _LARGE_MASK:
+        return False
+    if site.place.destination.captures_graphs:
+        return True
+    # Layers share the plan, and the call of the compiled graph, which costs about as much.
+    anchor = site.place.anchor
+    layers = len(anchor.graph.find_nodes(op=anchor.op, target=anchor.target))
+    return bool(batches * heads * max(queries, _SDPA_TILE) * keys >= tuning.launch_cost + 2 * tuning.plan_cost / layers)
+
+
+def _trains_bias(site: Site) -> bool:
+    return site.differentiable and site.place.lifter.needs_gradient(site.problem.reading.bias)
+
+
 def _expands_bias(site: Site) -> bool:
     """Where several scores share an entry of the bias, the kernel would add their gradients in no fixed order."""
-    needs_gradient = site.differentiable and site.place.lifter.needs_gradient(site.problem.reading.bias)
-    return needs_gradient and torch.are_deterministic_algorithms_enabled()
+    return _trains_bias(site) and torch.are_deterministic_algorithms_enabled()
 
 
 def _variant(site: Site) -> Variant:
     problem, axes, bias = site.problem, site.axes, bias_of(site)
-    kind, dtype = Bias.NONE, None
+    form, by_distance = None, False
     if bias is not None:
         rows = site.hint(axes.query.size) if axes.query in axes_in(bias[0]) or _expands_bias(site) else 1
-        kind, dtype = Bias.of(rows, bias[1][3] != axes.key and not _expands_bias(site)), float_dtype(bias[0])
-    flags = planned.flags(site, kind is Bias.BY_DISTANCE)
+        form = torch.float32 if (dtype := float_dtype(bias[0])) == torch.float64 else dtype, rows == 1
+        by_distance = bias[1][3] != axes.key and not _expands_bias(site)
+    flags = planned.flags(site, by_distance)
     # Backward reads the output, whose rounding shows in the gradients. Only eager's fused kernel does the same.
     if site.differentiable and problem.dtype.itemsize == 2 and not site.eager.rows_as_sdpa:
         flags |= Flag.WIDE_OUTPUT
     if problem.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
         flags |= Flag.TF32
-    key_size, value_size = (round_up(site.hint(x.axes[3].size), STEP) for x in problem.operands[1:])
-    features = problem.mask.fill != -math.inf, bool(problem.softcap), problem.sinks is not None, bool(problem.dropout)
-    dtype = torch.float32 if dtype == torch.float64 else dtype
-    return Variant(problem.dtype, key_size, value_size, int(flags) & IN_CODE, int(kind), dtype, *features)
+    sizes = [site.hint(x.axes[3].size) for x in problem.operands[1:]]
+    features = problem.sinks is not None, problem.softcap, problem.mask.fill, bool(problem.dropout), int(flags)
+    return Variant.of(problem.dtype, sizes[0], sizes[1], form, *features)
 
 
 def _tuning(site: Site, variant: Variant) -> verdict.Tuning:
@@ -135,8 +161,9 @@ def _emit(
     if (bias := problem.reading.stored_bias) is not None and _expands_bias(site):
         dense = emitter.builder.cast(emitter.whole(bias, axes), variant.bias_dtype or problem.dtype)
         inputs = replace(inputs, bias=dense, bias_by_distance=False)
-    # Only a plan that reads a query x key tensor is worth keeping out of a device graph, to look it up.
+    # Only a plan that reads a query x key tensor is worth looking up, and none is worth cutting a device graph in two.
     reads_all = variant.bias == Bias.DENSE or (outline.others is not TRUE and axes.query in axes_in(outline.others))
+    reads_all &= not site.place.destination.captures_graphs
     more = [emitter.tensor(term, axes) for term in outline[:4]], planned.fill(site), problem.mask.adds_bias
     plan = inputs.plan(ops.reusable_plan if reads_all else ops.plan, site, emitter, *more, site.differentiable)
     parts = emitter.builder.shared((Plan, plan), lambda: _parts(plan, emitter))

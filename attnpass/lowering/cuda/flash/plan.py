@@ -6,18 +6,32 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnpass.lowering.cuda.flash.variant import BLOCK, CELL, HEADER, WORD
+from attnpass import compat
+from attnpass.lowering.cuda.flash.variant import CELL, HEADER, WORD
 from attnpass.plans.inputs import planes
 
 
 class Plan(NamedTuple):
     """Each starts with [batch or 1, head or 1]."""
 
-    lists: Tensor  # for each block of queries, its cells of keys
+    lists: Tensor  # for each cell of queries, the cells of keys
     key_lists: Tensor  # the other way round, for backward
-    marks: Tensor  # each query's first key, last key and id
+    ranges: Tensor  # the first key of each query, or -1 for none, and how many more follow it
+    query_ids: Tensor
     key_ids: Tensor
-    bits: Tensor  # [query or 1, word]
+    bits: Tensor  # [cell of queries or 1, word x query in the cell]
+
+
+def with_room(tokens: int) -> int:
+    """Whole cells, which a kernel loads without a bound. There are never fewer than two, as torch compiles 1 apart."""
+    return (tokens // CELL + 2) * CELL
+
+
+def empty_bits(like: Tensor, operands: Sequence[Tensor], keys: int) -> Tensor:
+    """The words of neighbouring queries lie together, so that both backward kernels load them quickly."""
+    batches, heads, rows = planes(operands, 3)
+    cells = 1 if compat.size_expr(rows) == 1 else with_room(rows) // CELL
+    return like.new_empty(batches, heads, cells, with_room(keys) * (CELL // WORD), dtype=torch.int32)
 
 
 def empty_plan(
@@ -26,15 +40,13 @@ def empty_plan(
     def new(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
         return outline[0].new_empty(shape, dtype=dtype)
 
-    def lists(own: int, other: int) -> Tensor:
-        # With spare blocks the count is never 1, which torch would compile apart.
-        inputs = [*operands, *outline, *([] if bias is None else [bias])]
-        return new(*planes(inputs), own // BLOCK + 2, HEADER + (other + CELL - 1) // CELL)
-
+    outlined, listed = planes(outline), planes([*operands, *outline, *([] if bias is None else [bias])])
+    rows, columns = with_room(queries), with_room(keys)
     return Plan(
-        lists(queries, keys),
-        lists(keys, queries) if backward else new(0, 0, 0, 0),
-        new(*planes(outline), queries, 3, dtype=torch.int64),
-        new(*planes(outline), keys, dtype=torch.int64),
-        new(*planes(operands, 3), (keys // BLOCK + 1) * (BLOCK // WORD)),
+        new(*listed, rows // CELL, HEADER + columns // CELL),
+        new(*listed, columns // CELL, HEADER + rows // CELL) if backward else new(0, 0, 0, 0),
+        new(*outlined, 2, rows),
+        new(*outlined, 1, rows, dtype=torch.int64),
+        new(*outlined, 1, columns, dtype=torch.int64),
+        empty_bits(outline[0], operands, keys),
     )

@@ -1,8 +1,10 @@
 """What gpu_flash's forward and backward kernels share: loading rows, and what happens to a score.
 
-`row` and `key` are a column and a row of indices, or the other way round, so that a tile may lie either way.
+A tile is (batch entry, head, first row, row, first key, key). `row` and `key` are a column and a row of indices, or the
+other way round, so that a tile may lie either way.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,25 +15,27 @@ import triton.language as tl
 
 from attnpass.lowering.cuda.flash import variant
 from attnpass.lowering.cuda.flash.variant import Bias, Tiling, Variant, width
-from attnpass.lowering.cuda.flash.views import View, at, offset
+from attnpass.lowering.cuda.flash.views import View, at, offset, row_stride
 from attnpass.lowering.planned import Flag
 from attnpass.masks import thresholds
 
-BLOCK, CELL, HEADER = map(tl.constexpr, (variant.BLOCK, variant.CELL, variant.HEADER))
-WORD, STEP = tl.constexpr(variant.WORD), tl.constexpr(variant.STEP)
+CELL, HEADER = tl.constexpr(variant.CELL), tl.constexpr(variant.HEADER)
+CELL_BITS = tl.constexpr(variant.CELL.bit_length() - 1)  # a division would allow for a sign
+WORD, STEP, MAX_SHARES = map(tl.constexpr, (variant.WORD, variant.STEP, variant.MAX_SHARES))
 FAINT, SWALLOWING, UNBEATABLE = map(tl.constexpr, (thresholds.FAINT, thresholds.SWALLOWING, thresholds.UNBEATABLE))
 UNDERFLOW = tl.constexpr(thresholds.UNDERFLOW)
 INFINITY, LOG2_E = tl.constexpr(math.inf), tl.constexpr(math.log2(math.e))
-BY_KEY, BY_DISTANCE = tl.constexpr(int(Bias.BY_KEY)), tl.constexpr(int(Bias.BY_DISTANCE))
+_, BY_KEY, BY_DISTANCE, DENSE = (tl.constexpr(int(x)) for x in Bias)
+RANGES, IDS, BITS, BIAS = (tl.constexpr(int(x)) for x in variant.Work)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # hashed at each launch, and made once
 class Code:
     """The constants of one compiled kernel."""
 
     own: int
     other: int
-    steps: int  # in a cell
+    steps: int  # in a cell: one or two
     key_size: int
     key_width: int
     value_size: int
@@ -48,11 +52,18 @@ class Code:
     caps: bool
     drops: bool
     weighs: bool  # hidden cells may have weight
+    merges: bool  # backward takes a row's maximum and sum as one number, as eager's fused kernels do
 
     @classmethod
+    @functools.cache
     def of(cls, x: Variant, tiling: Tiling) -> "Code":
-        sizes = x.key_size, width(x.key_size), x.value_size, width(x.value_size)
-        precision = "tf32" if x.flags & Flag.TF32 else "ieee", x.dtype == torch.float32
+        # Triton 3.6 takes no bare number in a shape.
+        own, key_width, value_width = map(tl.constexpr, (tiling.own, width(x.key_size), width(x.value_size)))
+        sizes = own, tiling.other, variant.CELL // tiling.other, x.key_size, key_width, x.value_size, value_width
+        is_float32, weighs = x.dtype == torch.float32, x.fills or bool(x.bias)
+        # Six products of bfloat16 parts have float32's digits, and run on the matrix units. Wider rows spill.
+        is_split = is_float32 and x.row_bytes <= 512 and not triton.knobs.runtime.interpret
+        precision = "tf32" if x.flags & Flag.TF32 else "bf16x6" if is_split else "ieee"
         flags = (
             Flag.HIDDEN_ADDS_SCORE,
             Flag.HIDDEN_ADDS_BIAS,
@@ -60,9 +71,9 @@ class Code:
             Flag.BFLOAT16_SCORES,
             Flag.FLOAT16_SCORES,
         )
-        rest: list[Any] = [*(bool(x.flags & flag) for flag in flags), x.caps, x.drops, x.fills or bool(x.bias)]
-        fields = tiling.own, tiling.other, variant.CELL // tiling.other, *sizes, *precision, x.bias, x.fills, *rest
-        return cls(*map(tl.constexpr, fields))  # Triton 3.6 takes no bare number in a shape
+        merges = not (is_float32 or weighs or x.flags & Flag.WIDE_OUTPUT)
+        rest: list[Any] = [*(bool(x.flags & flag) for flag in flags), x.caps, x.drops, weighs, merges]
+        return cls(*sizes, precision, is_float32, x.bias, x.fills, *rest)
 
 
 class Call(NamedTuple):
@@ -72,8 +83,9 @@ class Call(NamedTuple):
     bias: View
     sinks: View
     seed: Any
-    key_norms: View  # the largest in each head, if the kernel is to bound the scores by them
-    marks: View
+    key_norms: View | None  # the largest in each head, if the kernel is to bound the scores by them
+    ranges: View
+    query_ids: View
     key_ids: View
     bits: View
     scale: Any
@@ -91,35 +103,48 @@ class Sizes(NamedTuple):
 
 
 @triton.jit
-def features(of: View, b: tl.tensor, h: tl.tensor, token: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return of.data + (offset(of, b, h, token) * STEP)[:, None] + tl.arange(0, WIDTH)[None, :]
+def aligned_at(of: View, b: tl.tensor, h: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """For a view whose strides are counted in STEPs."""
+    return of.data + offset(of, b, h, row) * STEP
+
+
+@triton.jit
+def loaded(pointers: tl.tensor, exists: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    feature = tl.arange(0, WIDTH)[None, :]
+    return tl.load(pointers[:, None] + feature, exists[:, None] & (feature < SIZE), 0.0)
 
 
 @triton.jit
 def load_rows(
-    of: View, b: tl.tensor, h: tl.tensor, token: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
+    of: View, b: tl.tensor, h: tl.tensor, token: tl.tensor, length: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    if SIZE == WIDTH:
-        rows = tl.load(features(of, b, h, token, WIDTH))
-    else:
-        rows = tl.load(features(of, b, h, token, WIDTH), (tl.arange(0, WIDTH) < SIZE)[None, :], 0.0)
-    return rows
+    return loaded(aligned_at(of, b, h, token), token < length, SIZE, WIDTH)
+
+
+@triton.jit
+def load_step(
+    of: View, b: tl.tensor, h: tl.tensor, start: tl.tensor, length: tl.tensor, C: tl.constexpr, OF_KEYS: tl.constexpr
+) -> tl.tensor:
+    """The rows that a step visits. Only their start changes from step to step, and only that needs 64 bits."""
+    index = tl.arange(0, C.other)
+    pointers = aligned_at(of, b, h, start) + index * (row_stride(of) * STEP)
+    SIZE: tl.constexpr = C.key_size if OF_KEYS else C.value_size
+    return loaded(pointers, index < length - start, SIZE, C.key_width if OF_KEYS else C.value_width)
 
 
 @triton.jit
 def store_rows(
     of: View, b: tl.tensor, h: tl.tensor, token: tl.tensor, length: tl.tensor, rows: tl.tensor, SIZE: tl.constexpr
 ) -> None:
-    exists = (token < length)[:, None] & (tl.arange(0, rows.shape[1]) < SIZE)[None, :]
-    tl.store(features(of, b, h, token, rows.shape[1]), rows, exists)
+    feature = tl.arange(0, rows.shape[1])[None, :]
+    tl.store(aligned_at(of, b, h, token)[:, None] + feature, rows, (token < length)[:, None] & (feature < SIZE))
 
 
 @triton.jit
 def read_list(lists: View, b: tl.tensor, h: tl.tensor, token: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The cells of a token's block, the steps that the full and the visited ones take, and the most added in others."""
-    header = at(lists, b, h, token // BLOCK)
-    full, visited = tl.load(header) * C.steps, tl.load(header + 1) * C.steps
-    return header + HEADER, full, visited, tl.load(header + 2).to(tl.float32, bitcast=True)
+    """The cells that face a token's own, the steps that the visited ones take, and the most that is added in others."""
+    header = at(lists, b, h, token // CELL)
+    return header + HEADER, tl.load(header) * C.steps, tl.load(header + 1).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -128,24 +153,19 @@ def all_steps(length: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def start_of(cells: tl.tensor, step: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return tl.load(cells + step // C.steps) * CELL + step % C.steps * C.other
+def entry_of(cells: tl.tensor, step: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """A loop loads this a step ahead, which lets Triton fetch the rows earlier. The one past the end is not used."""
+    return tl.load(cells + (step >> (C.steps - 1)))
 
 
 @triton.jit
-def query_marks(p: Call, n: Sizes, b: tl.tensor, h: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The first key, the last key and the id. A row past the end has no key."""
-    marks, exists = at(p.marks, b, h, 0) + row * 3, row < n.queries
-    return (
-        tl.load(marks, exists, 1).to(tl.int32),
-        tl.load(marks + 1, exists, 0).to(tl.int32),
-        tl.load(marks + 2, exists, 0),
-    )
+def start_and_work(entry: tl.tensor, step: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    return ((entry >> CELL_BITS) * C.steps + (step & (C.steps - 1))) * C.other, entry & (CELL - 1)
 
 
 @triton.jit
-def key_marks(p: Call, n: Sizes, b: tl.tensor, h: tl.tensor, key: tl.tensor) -> tl.tensor:
-    return tl.load(at(p.key_ids, b, h, 0) + key, key < n.keys, 0)
+def range_of(p: Call, b: tl.tensor, h: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.load(aligned_at(p.ranges, b, h, 0) + row), tl.load(aligned_at(p.ranges, b, h, 1) + row)
 
 
 @triton.jit
@@ -167,71 +187,79 @@ def unit(p: Call, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def bias_at(
-    bias: View, n: Sizes, b: tl.tensor, h: tl.tensor, row: tl.tensor, key: tl.tensor, C: tl.constexpr
-) -> tl.tensor:
+def bias_at(bias: View, n: Sizes, tile: tl.tuple, C: tl.constexpr) -> tl.tensor:
+    b, h, _, row, _, key = tile
     if C.bias == BY_KEY:
-        pointers = at(bias, b, h, 0) + key
+        pointers = aligned_at(bias, b, h, 0) + key
     elif C.bias == BY_DISTANCE:
         pointers = at(bias, b, h, 0) + (row - key + n.keys - 1)
     else:
-        pointers = at(bias, b, h, row) + key
+        pointers = aligned_at(bias, b, h, row) + key
     return pointers
 
 
 @triton.jit
-def visible(
-    p: Call,
-    n: Sizes,
-    b: tl.tensor,
-    h: tl.tensor,
-    row: tl.tensor,
-    marks: tl.tuple,
-    start: tl.tensor,
-    column: tl.tensor,
-    key_ids: tl.tensor,
+def hide(
+    p: Call, n: Sizes, tile: tl.tuple, limits: tl.tuple, work: tl.tensor, values: tl.tensor, hidden: tl.tensor
 ) -> tl.tensor:
-    """Whether the mask keeps the keys `start + column`."""
-    first, last, ids = marks
-    words, exists = at(p.bits, b, h, row) + start // WORD, row < n.queries
-    word = tl.load(words, exists, 0)
-    for later in tl.static_range(1, column.numel // WORD):  # these fold away where a register's column is constant
-        word = tl.where(column >= later * WORD, tl.load(words + later, exists, 0), word)
-    has_bit = (word & (tl.full(column.shape, 1, tl.int32) << (column % WORD))) != 0
-    return has_bit & (column >= first - start) & (column <= last - start) & (ids == key_ids)
+    """`hidden` in the place of the values that the mask does not keep. A cell pays only for the tests that it needs."""
+    b, h, first_row, row, start, key = tile
+    # This runs once at most. Triton would copy an `if`, with its loads, for each layout that later steps use.
+    while (work & (RANGES | IDS | BITS)) != 0:
+        if (work & RANGES) != 0:
+            if limits is None:
+                first, span = range_of(p, b, h, row)
+            else:
+                first, span = limits
+            values = tl.where((key - first).to(tl.uint32) <= span.to(tl.uint32), values, hidden)
+        if (work & IDS) != 0:
+            query_ids, key_ids = aligned_at(p.query_ids, b, h, 0), aligned_at(p.key_ids, b, h, 0)
+            values = tl.where(tl.load(query_ids + row) == tl.load(key_ids + key), values, hidden)
+        if (work & BITS) != 0:
+            words = aligned_at(p.bits, b, h, first_row >> CELL_BITS) + start * (CELL // WORD) + row % CELL
+            word, column = tl.load(words), tl.reshape(tl.arange(0, key.numel), key.shape)
+            for later in tl.static_range(1, key.numel // WORD):  # this folds away where a register's column is constant
+                word = tl.where(column >= later * WORD, tl.load(words + later * CELL), word)
+            values = tl.where((word & (tl.full(key.shape, 1, tl.int32) << (column % WORD))) != 0, values, hidden)
+        work = work * 0
+    return values
+
+
+@triton.jit
+def _bias(p: Call, n: Sizes, tile: tl.tuple, work: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    row, key = tile[3], tile[5]
+    # A bias's rows are padded, so that loads are wide.
+    exists = key < (n.keys if C.bias == BY_DISTANCE else tl.cdiv(n.keys, STEP) * STEP)
+    if C.bias != BY_KEY:
+        exists = exists & (row < n.queries)
+    return tl.load(bias_at(p.bias, n, tile, C), exists & ((work & BIAS) != 0), 0)
 
 
 @triton.jit
 def as_written(
-    p: Call,
-    n: Sizes,
-    b: tl.tensor,
-    h: tl.tensor,
-    row: tl.tensor,
-    key: tl.tensor,
-    scores: tl.tensor,
-    shown: tl.tensor,
-    C: tl.constexpr,
+    p: Call, n: Sizes, tile: tl.tuple, limits: tl.tuple, work: tl.tensor, scores: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """The scores that eager's softmax gets."""
-    exists, biased, hidden = (row < n.queries) & (key < n.keys), scores, p.fill
-    if C.bias:
-        bias = tl.load(bias_at(p.bias, n, b, h, row, key, C), key < n.keys if C.bias == BY_KEY else exists, 0)
-        bias = bias.to(tl.float32)
-        biased = tl.where(bias == -INFINITY, bias, scores + bias)
-        if C.fills and C.adds_bias:
-            hidden = bias + p.fill
-    if C.fills:
-        if C.adds_score:
+    """The scores that eager's softmax gets. Unless the variant `weighs`, they may lack a positive factor."""
+    row, key = tile[3], tile[5]
+    if C.bias == DENSE or C.bias == BY_KEY:  # outside the branch, Triton loads it ahead
+        stored = _bias(p, n, tile, work, C)
+    if work != 0:
+        biased, hidden = scores, p.fill if C.fills else -INFINITY
+        if C.bias:
+            bias = (_bias(p, n, tile, work, C) if C.bias == BY_DISTANCE else stored).to(tl.float32)
+            biased = tl.where(bias == -INFINITY, bias, scores + bias)
+            if C.fills and C.adds_bias:
+                hidden = bias + p.fill
+        if C.fills and C.adds_score:
             hidden = tl.where(hidden == -INFINITY, hidden, scores + hidden)
-        scores = tl.where(exists, tl.where(shown, biased, hidden), -INFINITY)
-    else:
-        scores = tl.where(shown, biased, -INFINITY)
-    # In 16 bits a large fill swallows the score, or overflows, and that decides what an empty row gives.
-    if C.weighs and C.rounds_to_bfloat16:
-        scores = tl.where(scores < FAINT, scores.to(tl.bfloat16).to(tl.float32), scores)
-    if C.weighs and C.rounds_to_float16:
-        scores = tl.where(scores < FAINT, scores.to(tl.float16).to(tl.float32), scores)
+        scores = hide(p, n, tile, limits, work, biased, hidden)
+        if C.fills:
+            scores = tl.where((row < n.queries) & (key < n.keys), scores, -INFINITY)
+        # In 16 bits a large fill swallows the score, or overflows, and that decides what an empty row gives.
+        if C.weighs and C.rounds_to_bfloat16:
+            scores = tl.where(scores < FAINT, scores.to(tl.bfloat16).to(tl.float32), scores)
+        if C.weighs and C.rounds_to_float16:
+            scores = tl.where(scores < FAINT, scores.to(tl.float16).to(tl.float32), scores)
     return scores
 
 

@@ -59,8 +59,10 @@ class Trial:
 
     def ours(self, tilings: Sequence[int], plan: Sequence[Tensor], dropout: float = 0.0) -> list[Tensor]:
         inputs, attend = self._inputs(), ops.attend_differentiable if self.backward else ops.attend
-        out = attend(*inputs, *plan, self._seed, list(tilings), *self.numbers, dropout, self.variant.flags)[0]
-        return self.with_gradients(out, inputs)
+        return self.with_gradients(attend(*inputs, *self.settings(tilings, plan, dropout))[0], inputs)
+
+    def settings(self, tilings: Sequence[int], plan: Sequence[Tensor], dropout: float) -> tuple[Any, ...]:
+        return *plan, self._seed, list(tilings), *self.numbers, dropout, self.variant.flags
 
     def reference(self) -> list[Tensor]:
         """The portable kernel in float32: SDPA on slices, and tensor ops for what SDPA lacks."""
@@ -104,7 +106,7 @@ def check(variant: Variant, backward: bool, device: torch.device, tilings: Seque
     tolerance = _TOLERANCE[torch.float16 if variant.flags & Flag.TF32 else variant.dtype]
     # Beside a fill of thousands, float32 has four digits less for a score.
     tolerance = max(tolerance, 2e-3 * variant.fills)
-    for queries, keys, dense in ((290, 333, False), (150, 290, True), (3, 700, True)):
+    for queries, keys, dense in ((290, 333, False), (150, 290, True), (3, 1100, True)):
         trial = hard_case(variant, backward, device, queries, keys, dense)
         plan = trial.plan()
         results = zip(trial.ours(tilings, plan), trial.reference(), strict=True)
@@ -131,20 +133,23 @@ def _check_dropout(trial: Trial, tilings: Sequence[int]) -> None:
 class Race:
     """One layer under a causal mask with a little padding. Layers share a plan and a mask, so those are made once."""
 
-    HEADS = 16
+    HEADS = 32
 
     def __init__(self, variant: Variant, backward: bool, device: torch.device, length: int) -> None:
         self._trial = trial = Trial(variant, backward, device, (1, self.HEADS, length, length), group=1)
         trial.code, trial.operands = [int(Opcode.TABLE), 1], [trial.keys < length - 7]
-        self._plan, self.scores = trial.plan(), self.HEADS * length * length
+        self.plan, self._plan, self.scores = trial.plan, trial.plan(), self.HEADS * length * length
         self._mask = trial.random(1, 1, length, length).masked_fill(trial.keys > trial.rows, -math.inf)
 
-    def ours(self, tilings: Sequence[int]) -> None:
-        self._trial.ours(tilings, self._plan, 0.1 * self._trial.variant.drops)
+    def ours(self, tilings: Sequence[int], backward: bool = False) -> None:
+        """Without autograd, which takes the host longer than this takes the GPU."""
+        trial = self._trial
+        arguments = *trial.tensors, *trial.settings(tilings, self._plan, 0.1 * trial.variant.drops)
+        results = ops.attend(*arguments)
+        if backward:
+            torch.ops.attnpass.gpu_attend_backward(trial.grad, results[2], *results, False, *arguments)
 
     def sdpa(self) -> None:
-        trial = self._trial
-        query, key, value = (x.detach().requires_grad_(trial.backward) for x in trial.tensors[:3])
+        trial, (query, key, value) = self._trial, self._trial.tensors[:3]
         with torch.random.fork_rng([trial.device] * (trial.device.type == "cuda"), enabled=trial.variant.drops):
-            out = F.scaled_dot_product_attention(query, key, value, self._mask, 0.1 * trial.variant.drops)
-        trial.with_gradients(out, [query, key, value])
+            F.scaled_dot_product_attention(query, key, value, self._mask, 0.1 * trial.variant.drops)

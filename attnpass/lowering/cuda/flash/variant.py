@@ -6,16 +6,23 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from attnpass.lowering.planned import Flag
 
-# A plan has a list for each BLOCK of tokens, which names the CELLs of the other side. A kernel's tiles divide both.
-BLOCK, CELL = 128, 64
-HEADER = 4  # numbers at the head of a list
+CELL = 64  # a plan has a list for each CELL of tokens, which names those of the other side. A kernel's tiles divide it.
+HEADER = 3  # numbers at the head of a list
 WORD = 32  # keys whose visibility to one query is one integer
 STEP = 8  # head sizes and strides are multiples of this, so that loads are 16 bytes wide
-FEW_QUERIES = 32
+MAX_SHARES = 64  # programs among which the keys of a few queries are shared out
+
+
+class Work(enum.IntFlag):
+    """What a cell's scores need. An entry of a list is the cell's first token plus these."""
+
+    RANGES = 1
+    IDS = 2
+    BITS = 4
+    BIAS = 8
 
 
 class Bias(enum.IntEnum):
@@ -25,8 +32,8 @@ class Bias(enum.IntEnum):
     DENSE = 3
 
     @classmethod
-    def of(cls, rows: object, by_distance: bool) -> "Bias":
-        return cls.BY_DISTANCE if by_distance else cls.BY_KEY if rows == 1 else cls.DENSE
+    def of(cls, has_one_row: bool, by_distance: bool) -> "Bias":
+        return cls.BY_DISTANCE if by_distance else cls.BY_KEY if has_one_row else cls.DENSE
 
 
 @dataclass(frozen=True)
@@ -45,19 +52,21 @@ class Variant:
     @classmethod
     def of(
         cls,
-        query: Tensor,
-        value: Tensor,
-        bias: Tensor | None,
+        dtype: torch.dtype,
+        key_size: int,
+        value_size: int,
+        bias: tuple[torch.dtype | None, bool] | None,
         has_sinks: bool,
         softcap: float,
         fill: float,
         drops: bool,
         flags: int,
     ) -> "Variant":
-        kind = Bias.NONE if bias is None else Bias.of(bias.size(2), bool(flags & Flag.BIAS_BY_DISTANCE))
-        sizes = round_up(query.size(3), STEP), round_up(value.size(3), STEP)
+        """`bias` is its dtype, and whether it has a single row."""
+        kind = Bias.NONE if bias is None else Bias.of(bias[1], bool(flags & Flag.BIAS_BY_DISTANCE))
+        sizes = round_up(key_size, STEP), round_up(value_size, STEP)
         features = fill != -math.inf, bool(softcap), has_sinks, drops
-        return cls(query.dtype, *sizes, flags & IN_CODE, int(kind), None if bias is None else bias.dtype, *features)
+        return cls(dtype, *sizes, flags & IN_CODE, int(kind), None if bias is None else bias[0], *features)
 
     @property
     def row_bytes(self) -> int:
@@ -72,6 +81,11 @@ class Tiling(NamedTuple):
     other: int  # the tokens that it visits in a step
     warps: int
     stages: int
+    registers: int = 255  # of a thread. With fewer, more programs share a multiprocessor.
+
+    @property
+    def settings(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
 
 
 def round_up(count: int, step: int) -> int:
@@ -84,22 +98,22 @@ def width(size: int) -> int:
 
 
 def candidates(variant: Variant) -> tuple[list[Tiling], list[Tiling], list[Tiling]]:
-    """For the forward pass, Q's gradient, and those of K and V. The first of each is the default; the last is small.
+    """For the forward pass, Q's gradient, and those of K and V.
 
-    In the common variants the default spills no registers on any GPU. The next may, and may still be faster.
+    The first of each was the fastest on an H100, and the last is small.
     """
+    if variant.row_bytes > 512:
+        return ([Tiling(32, 32, 8, 1)],) * 3
+    small, flat = Tiling(32, 32, 4, 1), Tiling(64, 32, 4, 2)
+    if variant.row_bytes == 512:
+        flat = flat._replace(stages=1) if variant.dtype == torch.float32 else flat
+        return [flat, small], [flat, small], [flat if variant.dtype == torch.float32 else Tiling(32, 32, 4, 2), small]
+    square = Tiling(64, 64, 4, 2)
     if variant.dtype == torch.float32:
-        small = [Tiling(32, 32, 8, 1)]
-        return ([Tiling(64, 32, 8, 2), *small] if variant.row_bytes <= 512 else small), small, small
-    if variant.row_bytes > 256:
-        small = [Tiling(32, 32, 4, 1)]
-        return [Tiling(64, 32, 8, 2), *small], [Tiling(64, 32, 8, 1), *small], [Tiling(32, 32, 8, 1)]
-    stages = 2 if variant.bias >= Bias.BY_DISTANCE else 3
-    wide, narrow, least = Tiling(128, 64, 8, stages), Tiling(128, 32, 8, stages), Tiling(64, 32, 4, 2)
+        return [square, small], [square, small], [flat, small]
+    deep, deep_flat = square._replace(stages=3), flat._replace(stages=3)
     if variant.row_bytes == 256:
-        return [narrow, wide, least], [narrow, wide, least], [Tiling(64, 32, 8, stages), narrow, least]
-    return [wide, Tiling(64, 64, 4, stages), least], [narrow, wide, least], [narrow, wide, least]
-
-
-def for_few_queries(variant: Variant) -> Tiling:
-    return Tiling(32, 64, 4, 2) if variant.row_bytes <= 256 else Tiling(32, 32, 8, 1)
+        ahead = [square, deep_flat] if variant.bias >= Bias.BY_DISTANCE else [deep, square]
+        return [*ahead, flat], [deep_flat, square, flat], [deep_flat, flat]
+    lean = deep._replace(registers=168)
+    return [lean, deep, flat], [deep, lean, flat] if variant.bias else [lean, deep, flat], [deep, deep_flat, flat]

@@ -17,7 +17,8 @@ from attnpass.lowering.cuda.flash import trials
 from attnpass.lowering.cuda.flash.variant import Tiling, Variant, candidates
 
 SECONDS_TO_TUNE = 10  # after which no further tiling is compiled
-_LENGTHS = (4096, 2048, 1024, 512, 256)
+_LONG, _SHORT = 4096, 128  # tokens at which a call waits for the GPU, and for the host
+_CLEARLY = 0.96  # a smaller gain may be noise
 _one_at_a_time = threading.Lock()
 _warned_of: set[str] = set()
 
@@ -25,7 +26,10 @@ _warned_of: set[str] = set()
 @dataclass(frozen=True)
 class Tuning:
     tilings: tuple[int, ...]  # of the three kernels, end to end
-    pays_from: float = 0  # scores in a call
+    # What the host's work costs, as the scores that SDPA gets through in the same time.
+    launch_cost: float = 0
+    plan_cost: float = 0
+    is_slower: bool = False  # than SDPA on the GPU, though half of the scores were hidden
 
     @classmethod
     def default(cls, variant: Variant) -> "Tuning":
@@ -40,9 +44,10 @@ def on_device(variant: Variant, backward: bool, device: torch.device) -> Tuning:
 
 
 def remembered(variant: Variant, backward: bool, device: torch.device, device_name: str) -> Tuning:
-    with _one_at_a_time:
+    file = _file(variant, backward, device_name)
+    with _one_at_a_time, cache.alone(file):
         try:
-            found = _verdict(_file(variant, backward, device_name), variant, backward, device)
+            found = _verdict(file, variant, backward, device)
         except torch.OutOfMemoryError as error:  # which says nothing of the kernel, and is not remembered
             found = f"There was no memory to check the kernel ({str(error).partition('.')[0]})."
     if isinstance(found, Tuning):
@@ -63,7 +68,7 @@ def _file(variant: Variant, backward: bool, device_name: str) -> Path:
 @functools.cache
 def _verdict(file: Path, variant: Variant, backward: bool, device: torch.device) -> Tuning | str:
     if (stored := cache.read_verdict(file)) is not None:
-        return stored if isinstance(stored, str) else Tuning(tuple(stored["tilings"]), stored["pays_from"])
+        return stored if isinstance(stored, str) else Tuning(**stored | {"tilings": tuple(stored["tilings"])})
     found: Tuning | str
     try:
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
@@ -84,16 +89,16 @@ def _flat(tilings: list[Tiling]) -> tuple[int, ...]:
 
 
 def _tuned(variant: Variant, backward: bool, device: torch.device) -> Tuning:
-    """Tries each kernel's tilings in turn, and then finds from which size on the best ones beat SDPA."""
+    """Tries each kernel's tilings in turn, and then times the best ones against SDPA."""
     from triton.runtime.errors import OutOfResources
 
-    race = trials.Race(variant, backward, device, _LENGTHS[0])
+    race = trials.Race(variant, backward, device, _LONG)
     options = [list(x) for x in candidates(variant)]
     chosen = [x.pop(0) for x in options]
 
     def seconds(tilings: list[Tiling]) -> float:
         try:
-            return cache.seconds(functools.partial(race.ours, _flat(tilings)), device)
+            return cache.seconds(functools.partial(race.ours, _flat(tilings), backward), device)
         except OutOfResources:
             return math.inf
 
@@ -104,13 +109,9 @@ def _tuned(variant: Variant, backward: bool, device: torch.device) -> Tuning:
     for rank, kernel in itertools.product(range(2), range(3 if backward else 1)):
         if rank < len(options[kernel]) and time.monotonic() < deadline:
             tried = [*chosen[:kernel], options[kernel][rank], *chosen[kernel + 1 :]]
-            if (taken := seconds(tried)) < best:
+            if (taken := seconds(tried)) < _CLEARLY * best:
                 best, chosen = taken, tried
-    # Masks over far more tokens than were timed hide far more, and SDPA would have to build them.
-    pays_from = 4 * race.scores
-    for length in _LENGTHS:
-        race = trials.Race(variant, backward, device, length)
-        if cache.seconds(functools.partial(race.ours, _flat(chosen)), device) > cache.seconds(race.sdpa, device):
-            break
-        pays_from = race.scores
-    return Tuning(_flat(chosen), pays_from)
+    tilings, short = _flat(chosen), trials.Race(variant, backward, device, _SHORT)
+    ours, launch = (cache.seconds(functools.partial(x.ours, tilings), device) for x in (race, short))
+    sdpa, plan = cache.seconds(race.sdpa, device), cache.seconds(short.plan, device)
+    return Tuning(tilings, launch / sdpa * race.scores, plan / sdpa * race.scores, ours > sdpa)

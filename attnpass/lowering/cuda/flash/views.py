@@ -27,15 +27,15 @@ def view(tensor: Tensor | None, unit: int = 1) -> Any:
     return View(tensor, *(strides[d] // unit * _STEADY.value if shape[d] > 1 else 0 for d in range(3)))
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: int) -> None:
-    # Fused with the scale, the subtraction of a row's highest score would leave a rest, which may overflow.
-    kernel[grid](*arguments, enable_fp_fusion=False, **settings)
-
-
 @triton.jit
 def offset(of: View, b: tl.tensor, h: tl.tensor, row: tl.tensor) -> tl.tensor:
     batch, head, rows = of.batch // _STEADY, of.head // _STEADY, of.row // _STEADY
     return batch.to(tl.int64) * b + head.to(tl.int64) * h + rows.to(tl.int64) * row
+
+
+@triton.jit
+def row_stride(of: View) -> tl.tensor:
+    return of.row // _STEADY
 
 
 @triton.jit

@@ -69,7 +69,7 @@ def main(architecture, names):
             (256, 256, False, 1),
             (333, 801, True, 2),
             (1 + (VARIANTS[name].bias == Bias.DENSE), 64, False, 1),
-            (5, 999, True, 2),
+            (5, 1999, True, 2),
         ):
             trial = trials.hard_case(VARIANTS[name], True, torch.device("cpu"), queries, keys, dense, group)
             trial.ours(Tuning.default(VARIANTS[name]).tilings, trial.plan())

@@ -8,12 +8,13 @@ import pytest
 import torch
 
 from attnpass.lowering.cuda.flash import ops
+from attnpass.lowering.cuda.flash.variant import Work
 from attnpass.lowering.planned import Flag
 from tests.harness import with_gradients
 from tests.lowering.cpu.test_properties import Case, assert_near, random_case
 from tests.lowering.cuda.runs import DEVICE, ON_GPU, moved
 
-TILINGS = [[128, 64, 8, 2] * 3, [64, 32, 4, 2] * 3]
+TILINGS = [[64, 64, 4, 1, 255] * 3, [32, 32, 4, 2, 255] * 3]
 
 
 @dataclass
@@ -93,6 +94,6 @@ def test_the_plan_lists_the_cells_that_a_window_touches():
     length, rows = 1000, torch.arange(1000, device=DEVICE).view(1, 1, -1, 1)
     outline = [rows - 255, rows, rows * 0, rows.mT * 0]
     lists = ops.plan([], [], None, False, length, length, outline, -math.inf, False, False)[0][0, 0].tolist()
-    full, visited, _, _, *cells = lists[4]  # queries 512 to 639
-    assert (cells[:full], cells[full:visited]) == ([6, 7], [4, 5, 8, 9])
-    assert sorted(cells) == list(range(16))
+    visited, _, _, *entries = lists[8]  # queries 512 to 575
+    assert entries[:visited] == [256 + Work.RANGES, 320, 384, 448, 512 + Work.RANGES]
+    assert sorted(x // 64 for x in entries[:16]) == list(range(16))

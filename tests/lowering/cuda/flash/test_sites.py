@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import attnpass
 from attnpass.lowering.cuda import flash
-from attnpass.lowering.cuda.flash import launch, ops, verdict
+from attnpass.lowering.cuda.flash import ops, verdict
 from tests.fuzz import compare, programs
 from tests.harness import assert_same, padding, qkv
 from tests.lowering.cuda import fuzz
@@ -110,6 +110,8 @@ def test_it_is_the_default_for_models_with_masks(name):
         (lambda q: flex_attention(q, q, q, lambda s, b, h, i, j: s + i - j), "flex", "own BlockMask"),
         (lambda q: sdpa(*[q.double()] * 3, q[0, 0, :, :1].T > 0), "sdpa", "too narrow"),
         (lambda q: sdpa(*[q.repeat(1, 1, 1, 17)] * 3, q[0, 0, :, :1].T > 0), "sdpa", "above 256"),
+        (lambda q: sdpa(*[q.repeat(1, 1, 1, 9)] * 3, q[0, 0, :, :1].T > 0), "sdpa", "float32 it is slow"),
+        (lambda q: sdpa(q, q, q, q[:1, :, None, :, 0]), "sdpa", "bias but no mask"),
     ],
 )
 def test_what_it_declines(function, kernel, reason):
@@ -124,15 +126,30 @@ def test_where_it_does_not_pay_a_site_stays_on_sdpa_if_that_can_take_it(softcap,
         scores = (q @ k.mT).tanh() if softcap else q @ k.mT
         return scores.masked_fill(~live[:, None, None], -torch.inf).softmax(-1) @ v
 
-    slow = verdict.Tuning((64, 32, 4, 2) * 3, pays_from=1e9)
+    slow = verdict.Tuning((64, 32, 4, 2, 255) * 3, launch_cost=1e9)
     with mock.patch.object(flash, "_tuning", return_value=slow):
         assert previewed(attend, *qkv(), padding(70, 9)).kernel == kernel
+
+
+@pytest.mark.parametrize(
+    ("layers", "mode", "kernel"), [(1, None, "sdpa"), (4, None, "gpu_flash"), (1, "cudagraphs", "gpu_flash")]
+)
+def test_shared_plans_and_device_graphs_make_small_sites_pay(layers, mode, kernel):
+    def model(q, k, v, live):
+        for _ in range(layers):
+            q = padded(q, k, v, live)
+        return q
+
+    scores = 2 * 4 * 128 * 70
+    with mock.patch.object(flash, "_tuning", return_value=verdict.Tuning((64, 32, 4, 2, 255) * 3, plan_cost=scores)):
+        report = attnpass.explain(model, target="cuda", compiler=mode)(*qkv(), padding(70, 9))
+    assert {site.kernel for site in report.sites} == {kernel}
 
 
 def test_a_long_window_takes_no_memory_for_its_mask():
     length, rows = 1 << 17, torch.empty(1, 1, 1 << 17, 1, device="meta", dtype=torch.int64)
     plan = ops.plan([], [], None, False, length, length, [rows, rows, rows, rows.mT], -torch.inf, False, True)
-    assert sum(x.nbytes for x in plan) < 32 << 20
+    assert sum(x.nbytes for x in plan) < 40 << 20
     compiled = OnCuda(packed_window, "gpu_flash").check(*small(), documents([140], [140]))
     assert compiled.largest_tensor() < 140 * 140
 
@@ -178,7 +195,7 @@ def test_a_shared_bias_gets_a_dense_gradient_when_torch_is_to_be_deterministic(s
 def test_large_attention_whose_padding_hides_nothing_reaches_sdpa(monkeypatch):
     monkeypatch.setattr(flash, "MIN_SCORES_TO_SYNC", 0)
     compiled, inputs = OnCuda(padded, "gpu_flash"), small(70, requires_grad=False, dtype=torch.float16)
-    with mock.patch.object(launch, "Launch", wraps=launch.Launch) as ours:
+    with mock.patch.object(ops, "_launched", wraps=ops._launched) as ours:
         compiled.check(*inputs, padding(70, 70))
         launches = ours.call_count
         compiled.check(*inputs, padding(70, 70))

@@ -19,7 +19,8 @@ EVERYTHING = Variant(torch.float32, 8, 24, HAND_WRITTEN, int(Bias.DENSE), torch.
 @pytest.fixture(autouse=True)
 def _small_and_fresh(tmp_path, monkeypatch):
     monkeypatch.setenv("ATTNPASS_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(verdict, "_LENGTHS", (40,))
+    monkeypatch.setattr(verdict, "_LONG", 40)
+    monkeypatch.setattr(verdict, "_SHORT", 34)
     monkeypatch.setattr(verdict, "_warned_of", set())
     monkeypatch.setattr(trials.Race, "HEADS", 1)
 
@@ -53,20 +54,21 @@ def test_a_verdict_is_reached_once_for_each_device_and_a_damaged_one_again(tmp_p
     with mock.patch.object(trials, "check") as check:
         first = in_a_new_process()
         assert (in_a_new_process(), check.call_count) == (first, 1)
-        (stored,) = tmp_path.iterdir()
+        (stored,) = tmp_path.glob("*.json")
         stored.write_text('{"tilings": [12')
         in_a_new_process()
         in_a_new_process(name="another GPU")
     assert check.call_count == 3
 
 
-@pytest.mark.parametrize(("ours", "pays_from"), [(1.0, 40 * 40), (3.0, 4 * 40 * 40)])
-def test_the_timing_says_from_which_size_it_pays(ours, pays_from):
+@pytest.mark.parametrize("ours", [1.0, 3.0])
+def test_the_timing_says_what_a_launch_and_a_plan_cost(ours):
     def seconds(call, device):
-        return 2.0 if getattr(call, "__name__", "") == "sdpa" else ours
+        return {"sdpa": 2.0, "plan": 4.0}.get(getattr(call, "__name__", ""), ours)
 
     with mock.patch.object(trials, "check"), mock.patch.object(verdict.cache, "seconds", seconds):
-        assert in_a_new_process().pays_from == pays_from
+        found = in_a_new_process()
+    assert (found.launch_cost, found.plan_cost, found.is_slower) == (800 * ours, 3200, ours > 2)
 
 
 def test_a_wrong_kernel_gives_one_warning_and_is_declined(monkeypatch):
@@ -82,4 +84,4 @@ def test_a_kernel_that_does_not_build_is_tried_again_by_the_next_process(tmp_pat
     monkeypatch.setattr(trials.Trial, "ours", mock.Mock(side_effect=RuntimeError("no C compiler")))
     with pytest.warns(attnpass.AttnpassWarning, match="no C compiler"), pytest.raises(attnpass.Declined):
         in_a_new_process()
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.glob("*.json"))
