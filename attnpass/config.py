@@ -136,12 +136,19 @@ def _undotted(table: Settings) -> dict[str, Any]:
     return flat
 
 
+def _migrated(table: dict[str, Any]) -> dict[str, Any]:
+    """Files written for 0.1.0 may name `varlen`, whose sites `gpu_flash` takes."""
+    if isinstance(names := table.get("kernels"), list) and "varlen" not in kernel_names():
+        table["kernels"] = ["gpu_flash" if name == "varlen" else name for name in names]
+    return table
+
+
 def _read(path: Path, origin: str) -> dict[str, Any]:
     try:
         table = _our_table(tomllib.loads(path.read_text(encoding="utf-8-sig")), path)
         if "config" in table:
             raise ConfigError("A config file cannot name another one.")
-        settings = checked(_undotted(table))
+        settings = checked(_migrated(_undotted(table)))
     except UnicodeDecodeError as error:
         raise ConfigError(f"Cannot use the config file {path}{origin}: save it as UTF-8 ({error}).") from error
     except tomllib.TOMLDecodeError as error:

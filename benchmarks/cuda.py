@@ -7,7 +7,6 @@ prebuilt. The other hand-written calls get their lengths for nothing.
 
 import functools
 import itertools
-import os
 
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -87,8 +86,6 @@ class Problem:
 def case(name, length, size):
     problem, report = Problem(name, length, size), Report()
     calls = {"Inductor": problem.program("inductor"), "attnpass": problem.program(Backend(report)), **problem.by_hand()}
-    if os.environ.get("ROUTES") and "flex" in calls and length == 8192:
-        calls |= {f"route {x}": problem.program("attnpass", options={"kernels": [x]}) for x in ("flex", "varlen")}
     steps = {"forward": problem.forward, "and backward": problem.both}
     for step in steps.values():
         want = step(calls["Inductor"])

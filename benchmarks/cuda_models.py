@@ -13,7 +13,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 from attnpass import Report
 from attnpass.backend import Backend
 from benchmarks import on_gpu
-from benchmarks.timing import ratio
+from benchmarks.timing import compiled, ratio
 
 DEVICE = "cuda"
 
@@ -71,7 +71,7 @@ def _generate(model, backend, inputs):
 
 
 def _compiled(model, backend):
-    return model if backend is None else torch.compile(model, backend=backend)
+    return model if backend is None else compiled(model, backend)
 
 
 _CLASSIFY = AutoModelForSequenceClassification

@@ -54,15 +54,19 @@ def _carrying_on():
         traceback.print_exc()
 
 
-def _serve(cases, compiled, turn, results):
+def _wait(barrier):
+    with contextlib.suppress(threading.BrokenBarrierError):  # a process that has died holds nobody up for ever
+        barrier.wait(timeout=1800)
+
+
+def _serve(cases, barrier, turn, results):
     torch.set_num_threads(1)
     started = [(number, case()) for number, case in cases]
     for _, steps in started:
         with _carrying_on():
             next(steps)
         torch.cuda.empty_cache()
-    with contextlib.suppress(threading.BrokenBarrierError):  # a process that has died holds nobody up for ever
-        compiled.wait(timeout=1800)
+    _wait(barrier)
     for number, steps in started:
         rows = []
         with turn, _carrying_on():
@@ -70,3 +74,4 @@ def _serve(cases, compiled, turn, results):
                 print(row, file=sys.stderr, flush=True)
                 rows.append(row)
         results.put((number, rows))
+    _wait(barrier)  # an exit would disturb those that still time

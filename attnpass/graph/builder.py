@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import sympy
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from attnpass import compat
 from attnpass.errors import Declined
@@ -88,16 +87,6 @@ class Builder:
     def made(self, node: Node) -> bool:
         """Whether the node was added as a step of some edit, and does not stand for one of the graph's own."""
         return node not in self.index.position and _REPLACES not in node.meta
-
-    def subgraph(self, prefix: str, body: GraphModule) -> Node:
-        """Add the node that names `body`, for a higher-order operator."""
-        module = self.index.module
-        name = next(name for n in itertools.count() if not hasattr(module, name := f"{prefix}_{n}"))
-        module.add_submodule(name, body)
-        node = self.graph.get_attr(name)
-        node.meta["example_value"] = body
-        self.added.append(node)
-        return node
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
         """`make()`, once per graph for each key."""

@@ -1,4 +1,4 @@
-"""The operators by which CUDA and the NPU run a mask as sequences, so that its values cause no graph break."""
+"""The operators by which a kernel runs a mask as sequences, so that its values cause no graph break."""
 
 import operator
 from collections.abc import Callable, Sequence

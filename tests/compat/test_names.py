@@ -5,18 +5,12 @@ import subprocess
 import sys
 
 import pytest
-import torch
+from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attnpass
 from attnpass.compat import flex, loops, names
-from tests.harness import check, padding, positions, qkv
-
-FLEX_NAMES = [flex.OPERATOR, flex.INDEXING, flex.BLOCK_MASK, flex.OPTIONS, flex.TRACING]
-
-
-def padded(q, k, v, live):
-    return sdpa(q, k, v, live[:, None, None])
+from tests.harness import check, positions, qkv
 
 
 def chunked(q, k, v):
@@ -46,19 +40,15 @@ def test_without_the_loop_repair_chunks_are_still_right(name, hide):
     assert name in attnpass.explain(chunked)(*qkv(150)).table(width=300)
 
 
-@pytest.mark.parametrize(
-    ("name", "kernel"), [*((name, "flex") for name in FLEX_NAMES), ("torch.nn.attention.varlen", "varlen")]
-)
-def test_a_cuda_kernel_declines_and_the_next_one_runs(name, kernel, hide):
-    hide(name)
-    inputs = *qkv(dtype=torch.float16), padding(70, 9)
-    check(padded, *inputs, expect="cpu_flash")
-    site = check(padded, *inputs, expect="sdpa", target="cuda", kernels=[kernel, "sdpa"], compiler="eager").site
-    assert site.declined[0].startswith(f"{kernel}: It needs {name}")
+def test_a_kernel_declines_and_says_what_it_lacks(hide):
+    hide(flex.INDEXING)
+    (site,) = attnpass.explain(flex_attention, kernels=["unfused"])(*qkv()).sites
+    assert site.kernel == "cpu_flash"
+    assert site.declined[0].startswith(f"unfused: It needs {flex.INDEXING}")
 
 
 def test_attnpass_imports_and_compiles_with_all_of_them_deleted():
-    deleted = [*loops.NAMES[:2], *(name for name in FLEX_NAMES if name not in (flex.TRACING, flex.BLOCK_MASK))]
+    deleted = [*loops.NAMES[:2], flex.INDEXING]
     script = f"""
 import pkgutil, sys, torch, torch._inductor.codegen.cpp
 for owner, name in [(pkgutil.resolve_name(x.rpartition(".")[0]), x.rpartition(".")[2]) for x in {deleted}]:

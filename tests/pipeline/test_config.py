@@ -73,6 +73,12 @@ def test_a_bad_file_is_named_with_the_cause(content, message, tmp_path):
         config.resolve({"config": tmp_path / "settings.toml"})
 
 
+def test_a_file_that_names_the_kernels_of_0_1_0_opens_whole(tmp_path):
+    (tmp_path / "old.toml").write_text('kernels = ["varlen", "flex", "sdpa"]\ntarget = "cuda"')
+    found = config.resolve({"config": tmp_path / "old.toml"})
+    assert (found.kernels, found.target) == (("gpu_flash", "flex", "sdpa"), "cuda")
+
+
 def test_a_missing_file_is_traced_to_the_environment(monkeypatch):
     monkeypatch.setenv("ATTNPASS_CONFIG", "absent.toml")
     with pytest.raises(attnpass.ConfigError, match=r"absent.toml \(from ATTNPASS_CONFIG\).*No such file"):

@@ -1,4 +1,4 @@
-"""What the CUDA kernels can take, and which of them must be asked for."""
+"""What the CUDA kernels can take."""
 
 import sympy
 import torch
@@ -13,12 +13,6 @@ MAX_HEAD_SIZE = 256
 _HEAD_SIZE_STEP = 8
 MAX_GRID = 65535  # the fused kernels launch a block for each batch entry and each head
 _MAX_HEAD_SIZE_IN_SMALL_MEMORY = 192  # for flash backward, on chips with less shared memory than an A100
-
-
-def require_request(name: str, requested: bool) -> None:
-    """The last check of a kernel that is off by default, so that a preview shows whether it would take the site."""
-    if not requested:
-        raise Declined(f'It would take this site, but is off by default. Ask for it with kernels=["{name}"].')
 
 
 def check_grid(site: Site) -> None:

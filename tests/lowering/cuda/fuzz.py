@@ -32,10 +32,10 @@ SEQUENCE_TESTS = [
 
 
 def write_program(seed):
-    """The general fuzzer's program for a CUDA kernel. Few of those fall into sequences, so some get another mask."""
+    """The general fuzzer's program for a CUDA kernel. Few of those have ranges and ids, so some get another mask."""
     rng, program = random.Random(seed), programs.write_program(seed)
-    kernel = rng.choice(["gpu_flash", "flex", "varlen", "sdpa"])
-    if kernel == "varlen" or rng.random() < 0.15:
+    kernel = rng.choice(["gpu_flash", "gpu_flash", "sdpa"])
+    if rng.random() < 0.35:
         keep = " & ".join(f"({test})" for test in rng.sample(SEQUENCE_TESTS, rng.randint(1, 3)))
         fill = rng.choice(["float('-inf')", "torch.finfo(dtype).min"])
         steps = rng.choice(
@@ -75,5 +75,5 @@ def run_seed(seed):
 
 
 if __name__ == "__main__":
-    with stand_in.flash_on_cpu(), stand_in.flex_obeying_blocks(), as_on_cuda():
+    with stand_in.flash_on_cpu(), as_on_cuda():
         command.main(__doc__, write_program)

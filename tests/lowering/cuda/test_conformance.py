@@ -1,7 +1,5 @@
 import pytest
-import torch
 
-from attnpass.lowering.cuda import limits
 from tests.lowering.cuda.runs import DEVICE, ON_GPU
 
 pytest.importorskip("diffusers")
@@ -12,9 +10,6 @@ from tests.support import conformance
 class TestCuda(conformance.Conformance):
     device, compiler = DEVICE, None if ON_GPU else "eager"
 
-    @pytest.fixture(params=["gpu_flash", "flex", "varlen"])
-    def kernel(self, request, monkeypatch):
-        if request.param == "varlen" and ON_GPU:
-            pytest.skip("The suite runs in float32, which only the reference of the flash kernel takes.")
-        monkeypatch.setattr(limits, "FLASH_DTYPES", (*limits.FLASH_DTYPES, torch.float32))
-        return {"target": "cuda", "kernels": [request.param]}, request.param
+    @pytest.fixture
+    def kernel(self):
+        return {"target": "cuda", "kernels": ["gpu_flash"]}, "gpu_flash"

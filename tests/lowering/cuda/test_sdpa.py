@@ -189,5 +189,5 @@ def test_a_preview_says_which_kernel_would_take_a_site():
         return attnpass.explain(attend, target="cuda", **options)(*qkv(dtype=dtype), padding(70, 31)).sites[0]
 
     assert preview(torch.bfloat16).kernel == "gpu_flash"
-    assert "not torch.float32" in preview(torch.float32, kernels=["varlen"]).declined[0]
-    assert [preview(torch.bfloat16, kernels=[x]).kernel for x in ("varlen", "flex")] == ["varlen", "flex"]
+    assert "too narrow" in preview(torch.float64).declined[0]
+    assert preview(torch.bfloat16, kernels=["sdpa"]).kernel == "sdpa"

@@ -27,7 +27,7 @@ from attnpass.plans.skipping import Skipping
 from attnpass.site import Site
 
 MAX_LENGTH = 1 << 21
-MIN_SCORES_TO_SYNC = 1 << 28  # about half a millisecond of attention on a large GPU
+MIN_SCORES_TO_SYNC = 1 << 32  # in all layers: about four milliseconds of attention on an H100
 
 _SDPA_TILE = 128  # fewer queries take SDPA as long as these
 _LARGE_MASK = 8192 * 8192  # such masks hide far more than the one that was timed, and SDPA would have to build them
@@ -88,6 +88,11 @@ def _scores(site: Site) -> int:
     return site.hint(math.prod(axis.size for axis in site.axes))
 
 
+def _layers(site: Site) -> int:
+    anchor = site.place.anchor
+    return len(anchor.graph.find_nodes(op=anchor.op, target=anchor.target))
+
+
 def _pays(site: Site, tuning: verdict.Tuning) -> bool:
     """Whether SDPA would keep the GPU busy for longer than our launches keep the host."""
     batches, heads, queries, keys = (site.hint(axis.size) for axis in site.axes)
@@ -96,9 +101,8 @@ def _pays(site: Site, tuning: verdict.Tuning) -> bool:
     if site.place.destination.captures_graphs:
         return True
     # Layers share the plan, and the call of the compiled graph, which costs about as much.
-    anchor = site.place.anchor
-    layers = len(anchor.graph.find_nodes(op=anchor.op, target=anchor.target))
-    return bool(batches * heads * max(queries, _SDPA_TILE) * keys >= tuning.launch_cost + 2 * tuning.plan_cost / layers)
+    cost = tuning.launch_cost + 2 * tuning.plan_cost / _layers(site)
+    return bool(batches * heads * max(queries, _SDPA_TILE) * keys >= cost)
 
 
 def _trains_bias(site: Site) -> bool:
@@ -149,7 +153,7 @@ def _may_be_full(site: Site, outline: forms.Outline) -> bool:
     problem = site.problem
     is_padding = outline.others == problem.whole_mask.keep and site.axes.query not in axes_in(outline.others)
     is_plain = not (site.differentiable or problem.dropout or problem.reading.bias is not None)
-    is_large = _scores(site) >= MIN_SCORES_TO_SYNC
+    is_large = _scores(site) * _layers(site) >= MIN_SCORES_TO_SYNC
     return is_padding and bool(leaves_in(outline.others)) and is_plain and is_large and takes_flash(site)
 
 

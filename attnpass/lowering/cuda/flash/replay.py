@@ -57,11 +57,13 @@ def _signature(arguments: Sequence[Any], tensors: list[Tensor]) -> Hashable:
     """All that decides the launches. The tensors are added to `tensors`."""
     facts: list[Any] = []
     for x in arguments:
-        if isinstance(x, Tensor):
+        if type(x) is list:
+            facts.append(tuple(x) if x and type(x[0]) is int else _signature(x, tensors))
+        elif not isinstance(x, Tensor):
+            facts.append(x)
+        else:
             tensors.append(x)
             facts += x.shape, x.stride(), x.dtype, x.data_ptr() % 16
-        else:
-            facts.append(_signature(x, tensors) if isinstance(x, list | tuple) else x)
     return tuple(facts)
 
 

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from attnpass.lowering.cuda.flash import variant
-from attnpass.lowering.cuda.flash.variant import Bias, Tiling, Variant, width
+from attnpass.lowering.cuda.flash.variant import Bias, Tiling, Variant
 from attnpass.lowering.cuda.flash.views import View, at, offset, row_stride
 from attnpass.lowering.planned import Flag
 from attnpass.masks import thresholds
@@ -58,7 +58,7 @@ class Code:
     @functools.cache
     def of(cls, x: Variant, tiling: Tiling) -> "Code":
         # Triton 3.6 takes no bare number in a shape.
-        own, key_width, value_width = map(tl.constexpr, (tiling.own, width(x.key_size), width(x.value_size)))
+        own, key_width, value_width = map(tl.constexpr, (tiling.own, *x.widths))
         sizes = own, tiling.other, variant.CELL // tiling.other, x.key_size, key_width, x.value_size, value_width
         is_float32, weighs = x.dtype == torch.float32, x.fills or bool(x.bias)
         # Six products of bfloat16 parts have float32's digits, and run on the matrix units. Wider rows spill.

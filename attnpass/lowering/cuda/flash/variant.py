@@ -70,7 +70,17 @@ class Variant:
 
     @property
     def row_bytes(self) -> int:
-        return width(max(self.key_size, self.value_size)) * self.dtype.itemsize
+        return max(self.widths) * self.dtype.itemsize
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """Of the tiles of K and V: powers of two, and no fewer features than Triton's products take.
+
+        Rows under 128 bytes lie otherwise in shared memory. Given two such layouts, ptxas 12 leaves an address unset.
+        """
+        least = 32 if self.flags & Flag.TF32 else 16
+        key, value = (max(least, 1 << (size - 1).bit_length()) for size in (self.key_size, self.value_size))
+        return (key, value) if key == value else (max(key, 64), max(value, 64))
 
 
 IN_CODE = int(~(Flag.TOKEN_MAJOR | Flag.MERGED_STATISTICS | Flag.MAY_BE_FULL))
@@ -90,11 +100,6 @@ class Tiling(NamedTuple):
 
 def round_up(count: int, step: int) -> int:
     return (count + step - 1) // step * step
-
-
-def width(size: int) -> int:
-    """Triton's tiles are powers of two, and its products take no fewer than 16 features."""
-    return max(16, 1 << (size - 1).bit_length())
 
 
 def candidates(variant: Variant) -> tuple[list[Tiling], list[Tiling], list[Tiling]]:

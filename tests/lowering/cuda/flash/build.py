@@ -28,6 +28,7 @@ VARIANTS = COMMON | {
     "256": Variant(torch.float16, 256, 256, caps=True),
     "72 with a key bias": Variant(torch.float16, 72, 72, 0, int(Bias.BY_KEY), torch.float16),
     "relative bias": Variant(torch.bfloat16, 64, 64, int(Flag.BIAS_BY_DISTANCE), int(Bias.BY_DISTANCE), torch.bfloat16),
+    "unequal sizes": Variant(torch.float32, 128, 16),
     "float32": Variant(torch.float32, 64, 64),
     "tf32": Variant(torch.float32, 256, 256, int(Flag.TF32)),
 }
@@ -56,9 +57,28 @@ def usage(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        tool = triton.knobs.nvidia.cuobjdump.path
+        text, code = (subprocess.check_output([tool, flag, file.name], text=True) for flag in ("-res-usage", "-sass"))
     registers, spilled = (int(re.search(rf"{name}:(\d+)", text)[1]) for name in ("REG", "STACK"))
-    return {"kernel": kernel.name, "registers": registers, "spilled": spilled, "shared": kernel.metadata.shared}
+    figures = {"registers": registers, "spilled": spilled, "shared": kernel.metadata.shared}
+    return {"kernel": kernel.name, **figures, "lost": lost_descriptors(code)}
+
+
+def lost_descriptors(code):
+    """How many matrix products get a descriptor that ptxas has worked out from an unrelated register.
+
+    The upper half of a descriptor is a constant, which the code may copy, add a carry to, or park in another register.
+    """
+    sound, lost = {"URZ"}, 0
+    for operation, operands in re.findall(r"\*/ +(?:@\S+ )?(\S+) ([^;]*);", code):
+        if found := re.search(r"gdesc\[UR(\d+)", operands):
+            lost += f"UR{int(found[1]) + 3}" not in sound
+        elif target := re.match(r"UR(\d+)", operands):
+            upper = int(".64" in operation)
+            sources = {f"UR{int(x) + upper}" for x in re.findall(r"UR(\d+)", operands)[1:]}
+            is_sound = operation == "R2UR" or (operation.startswith(("UMOV", "UIADD3")) and sources <= sound)
+            (sound.add if is_sound else sound.discard)(f"UR{int(target[1]) + upper}")
+    return lost
 
 
 def main(architecture, names):

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from attnpass.lowering.cuda.flash import ops
-from attnpass.lowering.cuda.flash.variant import Work
+from attnpass.lowering.cuda.flash.variant import Variant, Work, candidates
 from attnpass.lowering.planned import Flag
 from tests.harness import with_gradients
 from tests.lowering.cpu.test_properties import Case, assert_near, random_case
 from tests.lowering.cuda.runs import DEVICE, ON_GPU, moved
 
-TILINGS = [[64, 64, 4, 1, 255] * 3, [32, 32, 4, 2, 255] * 3]
+SMALL = [32, 32, 4, 2, 255] * 3
 
 
 @dataclass
@@ -58,7 +58,10 @@ def gpu_case(seed):
         if chunk := rng.choice([0, 9, 128]):
             outline[2], outline[3] = rows // chunk << 33, columns.view(1, 1, 1, -1) // chunk << 33
         case.keep = case.keep & (columns >= outline[0]) & (columns <= outline[1]) & (outline[2] == outline[3])
-    return OnGpu(case, outline, TILINGS[seed % 4 == 0]), tensors
+    sizes = tensors[0].size(3), tensors[2].size(3)
+    options = candidates(Variant.of(tensors[0].dtype, *sizes, None, False, 0.0, -math.inf, False, 0))
+    # Small tiles take the interpreter long.
+    return OnGpu(case, outline, [n for x in options for n in (rng.choice(x) if seed % 4 == 0 else x[0])]), tensors
 
 
 @pytest.mark.parametrize("seed", [*range(24), *(pytest.param(x, marks=pytest.mark.slow) for x in range(24, 400))])
@@ -80,7 +83,7 @@ def test_fake_kernels_and_schemas_agree_with_the_real_ones():
 @pytest.mark.parametrize("queries", [4, 40])
 def test_dropout_keeps_its_share_and_backward_repeats_it(queries):
     keys = 64
-    ours = OnGpu(Case([], [], torch.tensor(True), 0.3, 0.0, -math.inf, 0), no_outline(keys), TILINGS[1], dropout=0.25)
+    ours = OnGpu(Case([], [], torch.tensor(True), 0.3, 0.0, -math.inf, 0), no_outline(keys), SMALL, dropout=0.25)
     q, k, v = (torch.randn(2, 4, n, keys, requires_grad=True) for n in (queries, keys, keys))
     kept = ours(q, k, torch.eye(keys).expand_as(v), None, None)[0] != 0
     assert abs(kept.float().mean() - 0.75) < 0.03
