@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch.fx import GraphModule
@@ -9,7 +10,7 @@ from torch.fx import GraphModule
 from attnpass import compat, config
 from attnpass.graph.nodes import device_of
 from attnpass.lowering import target_named
-from attnpass.pipeline import Pipeline, stages
+from attnpass.pipeline import Pipeline, inductor_faults, stages
 from attnpass.pipeline.handoff import next_compiler, notes
 from attnpass.report.dumps import Dump
 from attnpass.report.probe import Probe
@@ -57,6 +58,8 @@ class Backend:
                 between = stages.between(original, report.sites, settings, name, target)
                 dump.rewritten(graph, report, between, self._previews and target.name != device_of(graph))
 
+        if needed := inductor_faults.settings_for(graph.graph):
+            compiler = next_compiler(replace(settings, inductor={**settings.inductor, **needed}), mode, target, name)
         try:
             compiled = compiler(graph, inputs)
         except compat.RestartAnalysis:

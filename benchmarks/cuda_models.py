@@ -120,6 +120,11 @@ CASES = {
 }
 
 
+def _alone(run):
+    torch.cuda.empty_cache()
+    return run()
+
+
 def case(name):
     (architecture, sizes), kind, call, make_inputs, settings = CASES[name]
     torch.manual_seed(0)
@@ -134,7 +139,7 @@ def case(name):
         calls[label]()
         torch.cuda.empty_cache()
     yield
-    want, *others = (run().float() for run in calls.values())
+    want, *others = (_alone(run).float() for run in calls.values())
     errors = " / ".join(f"{(x - want).norm() / want.norm():.1g}" for x in others)
     times = on_gpu.milliseconds(calls)
     kernels = collections.Counter(site.kernel for site in report.sites)

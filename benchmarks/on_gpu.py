@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import multiprocessing
 import os
 import sys
@@ -36,7 +37,7 @@ def run(cases, processes):
         sys.exit("There is no CUDA device.")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     context, processes = multiprocessing.get_context("fork"), min(processes, len(cases))
-    shared = context.Barrier(processes), context.Lock(), context.SimpleQueue()
+    shared = len(cases), context.Barrier(processes), context.SimpleQueue()
     numbered = list(enumerate(cases))
     for first in range(processes):
         context.Process(target=_serve, args=(numbered[first::processes], *shared), daemon=True).start()
@@ -59,19 +60,24 @@ def _wait(barrier):
         barrier.wait(timeout=1800)
 
 
-def _serve(cases, barrier, turn, results):
+def _serve(cases, count, barrier, results):
     torch.set_num_threads(1)
-    started = [(number, case()) for number, case in cases]
-    for _, steps in started:
+    started = {number: case() for number, case in cases}
+    for steps in started.values():
         with _carrying_on():
             next(steps)
         torch.cuda.empty_cache()
     _wait(barrier)
-    for number, steps in started:
-        rows = []
-        with turn, _carrying_on():
-            for row in steps:
-                print(row, file=sys.stderr, flush=True)
-                rows.append(row)
-        results.put((number, rows))
-    _wait(barrier)  # an exit would disturb those that still time
+    for number in reversed(range(count)):  # so the first case has the memory of all the others
+        if number in started:
+            rows = []
+            with _carrying_on():
+                for row in started.pop(number):
+                    print(row, file=sys.stderr, flush=True)
+                    rows.append(row)
+            if not started:
+                torch.compiler.reset()
+            gc.collect()
+            torch.cuda.empty_cache()
+            results.put((number, rows))
+        _wait(barrier)

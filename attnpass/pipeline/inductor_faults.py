@@ -1,9 +1,10 @@
-"""Edits of Inductor's graphs that keep off them what it gets wrong."""
+"""Edits and settings that keep off Inductor's graphs what it gets wrong."""
 
 import torch
 from torch.fx import Graph, Node
 
 from attnpass.graph.operators import SNAPSHOT
+from attnpass.passes.tokens.ops import list_rows
 
 aten = torch.ops.aten
 
@@ -16,6 +17,12 @@ def _pattern_barrier(weights: torch.Tensor) -> torch.Tensor:
 _pattern_barrier.register_fake(torch.empty_like)
 _BARRIER = torch.ops.attnpass.pattern_barrier.default
 _NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16)
+
+
+def settings_for(graph: Graph) -> dict[str, bool]:
+    """Before torch 2.13, one fusion of a GPU's reductions crashes on a number of rows that depends on data."""
+    is_packed = graph.find_nodes(op="call_function", target=list_rows)
+    return {"triton.mix_order_reduction": False} if is_packed and torch.__version__ < "2.13" else {}
 
 
 def raise_barriers(graph: Graph) -> None:

@@ -1,5 +1,7 @@
 """skip_unread_tokens and skip_padded_tokens."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -105,6 +107,18 @@ def test_torchs_encoder(batch_first, training):
     with torch.set_grad_enabled(training):
         compiled = check(first_token, torch.randn(3, 11, 16, requires_grad=training), RIGHT, expect="cpu_flash")
     assert packed_layers(compiled) == [True] * 8
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_large_model_trains_on_a_gpu():
+    config = transformers.BertConfig(num_hidden_layers=2, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    model = transformers.BertForSequenceClassification(config).cuda()
+    ids, real = (x.cuda() for x in texts(padding(*range(16, 528, 16), total=512)))
+    compiled = Compiled(model, compiler="inductor")
+    with mock.patch.object(tokens, "MIN_PRODUCTS_TO_SYNC", 0):
+        got, want = (torch.autograd.grad(f(ids, real).logits.sum(), model.parameters()) for f in (compiled, model))
+    assert compiled.count(ops.list_rows)
+    torch.testing.assert_close(got, want, atol=2e-3, rtol=2e-3)
 
 
 def test_through_inductor_with_gradients():

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import sympy
 
+from attnpass.errors import Declined
 from attnpass.masks import algebra
 from attnpass.masks.terms import Axis, Load, axes_in
 
@@ -55,7 +56,7 @@ class Layout(NamedTuple):
         sizes = list(shape)
         for run, size in zip(self, (1, rows), strict=True):
             if run is not None:
-                sizes[run.dim] = algebra.exact_quotient(sizes[run.dim], run.size) * size  # type: ignore[operator]
+                sizes[run.dim] = _times(sizes[run.dim], run.size) * size
         return tuple(sizes)
 
     def split(self, shape: Shape) -> tuple[list[sympy.Expr], list[int]]:
@@ -64,7 +65,7 @@ class Layout(NamedTuple):
         places = {}
         for dim, size in enumerate(shape):
             for run in self._outermost_first(dim):
-                outer = algebra.exact_quotient(size, run.step * run.size)
+                outer = _times(size, run.step * run.size)
                 sizes += [outer] if outer != 1 else []
                 places[run], size = len(sizes), run.step
                 sizes.append(run.size)
@@ -81,6 +82,12 @@ NO_TOKENS = Layout(None, None)
 
 def _quotient(size: sympy.Expr | int, divisor: sympy.Expr | int) -> sympy.Expr | None:
     return algebra.exact_quotient(sympy.sympify(size), sympy.sympify(divisor))
+
+
+def _times(size: sympy.Expr, part: sympy.Expr) -> sympy.Expr:
+    if (count := _quotient(size, part)) is None:
+        raise Declined(f"Dynamo has two names for one size, {size} and {part}.")
+    return count
 
 
 def _run_in(load: Load, axis: Axis) -> Run | None:
