@@ -119,12 +119,18 @@ def depends_on_data(tensor: torch.Tensor) -> bool:
 
 
 def new_size(like: torch.Tensor) -> torch.SymInt:
-    """In a fake kernel: a positive size that depends on data. torch's own way needs a setting that is fixed by now."""
+    """In a fake kernel: a positive size that depends on data, at most that of `like`.
+
+    torch's own way needs a setting that is fixed by now.
+    """
     from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size
 
     fake: Any = like
     size: torch.SymInt = fake.fake_mode.shape_env.create_unbacked_symint()
     _constrain_range_for_size(size, min=1)
+    # Inductor fuses no loop of whose size it has no idea. A round number lets more calls share its cache.
+    most = size_hint(size_expr(like.numel()), fake.fake_mode)
+    fake.fake_mode.shape_env.var_to_hint_override[size.node.expr] = 1 << most.bit_length() - 1
     return size
 
 

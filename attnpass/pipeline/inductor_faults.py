@@ -7,6 +7,7 @@ from attnpass.graph.operators import SNAPSHOT
 from attnpass.passes.tokens.ops import list_rows
 
 aten = torch.ops.aten
+IS_BEFORE_2_13 = torch.__version__ < "2.13"
 
 
 @torch.library.custom_op("attnpass::pattern_barrier", mutates_args=())
@@ -22,7 +23,7 @@ _NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16)
 def settings_for(graph: Graph) -> dict[str, bool]:
     """Before torch 2.13, one fusion of a GPU's reductions crashes on a number of rows that depends on data."""
     is_packed = graph.find_nodes(op="call_function", target=list_rows)
-    return {"triton.mix_order_reduction": False} if is_packed and torch.__version__ < "2.13" else {}
+    return {"triton.mix_order_reduction": False} if is_packed and IS_BEFORE_2_13 else {}
 
 
 def raise_barriers(graph: Graph) -> None:

@@ -20,8 +20,10 @@ from attnpass.passes.tokens.rows import Rows
 from attnpass.passes.tokens.streams import Streams
 from attnpass.site import Site
 
-# On an accelerator, packing costs a host sync. This many multiplications take a large GPU about two milliseconds.
-MIN_PRODUCTS_TO_SYNC = 500_000_000_000
+# On an accelerator, packing costs a host sync, and more launches in each layer. This many multiplications for each
+# site, in 16 bits, take an H100 over half a millisecond, which hides both.
+MIN_PRODUCTS_TO_SYNC = 200_000_000_000
+_FLOAT32_COST = 8
 _NOTES = 3
 
 
@@ -43,7 +45,7 @@ def skip_tokens(sites: Sequence[Site], builder: Builder, zeroes_padding: bool) -
     if not saved:
         return Outcome(notes=notes, packable=offered)
     try:
-        if obstacle := _obstacle(first, saved):
+        if obstacle := _obstacle(first, saved // len(sites)):
             raise Declined(obstacle)
         anchors = [x.site.place.anchor for x in streams.attentions if any(map(demands.of.get, (*x.keys, x.output)))]
         anchors = anchors or [first.place.anchor]
@@ -78,7 +80,7 @@ def _offer(streams: Streams, padded: dict[Node, Rows], chosen: Collection[Node],
     """For each site with padding, the share of the linear work that only a returned tensor keeps from being packed."""
     possible = chosen_nodes(streams, Demands(streams, site.place.lifter, padded))
     more = _products((x for x in possible if x not in chosen), streams, site)
-    if not more or _obstacle(site, more):
+    if not more or _obstacle(site, more // max(len(streams.attentions), 1)):
         return {}
     share = more / _products(streams.tokenwise, streams, site)
     return {x.site.place.anchor: share for x in streams.attentions if rows.seen_keys(x.site) is not TRUE}
@@ -91,8 +93,9 @@ def _products(nodes: Iterable[Node], streams: Streams, site: Site) -> int:
 def _obstacle(site: Site, saved: int) -> str:
     if site.target != "cpu" and site.place.destination.captures_graphs:
         return "A captured device graph cannot have sizes that depend on data."
+    saved *= _FLOAT32_COST if site.problem.dtype.itemsize > 2 else 1
     if site.target != "cpu" and saved < MIN_PRODUCTS_TO_SYNC:
-        return "On an accelerator that costs a host sync, and the graph is too small to make up for it."
+        return "On an accelerator that costs a host sync, and the layers are too small to make up for it."
     return ""
 
 
