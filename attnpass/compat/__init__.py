@@ -136,6 +136,16 @@ def bind_new_sizes(node: torch.fx.Node) -> None:
     node.meta["unbacked_bindings"] = compute_unbacked_bindings(tree_leaves(value)[0].fake_mode.shape_env, value)
 
 
+def jagged_like(values: torch.Tensor, like: Any) -> torch.Tensor:
+    """A jagged tensor of `values`, divided as `like` is."""
+    from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
+
+    jagged: torch.Tensor = nested_view_from_values_offsets_lengths(
+        values, like.offsets(), like.lengths(), min_seqlen=like._maybe_min_seqlen, max_seqlen=like._maybe_max_seqlen
+    )
+    return jagged
+
+
 def ragged_dim(jagged: Any) -> int:
     return int(jagged._ragged_idx)
 

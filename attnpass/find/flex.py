@@ -10,6 +10,7 @@ from torch.fx import Node
 from attnpass import compat
 from attnpass.errors import Declined
 from attnpass.find.operands import HeadLayout, scaled
+from attnpass.find.ties import with_halved_gradient
 from attnpass.graph.checks import require_plain, require_replaceable
 from attnpass.graph.flex import FlexCall, body_of
 from attnpass.graph.nodes import as_number, example, is_flex
@@ -73,11 +74,12 @@ def _with_mods(site: Site, call: FlexCall) -> Problem:
     product = Leaf("<score>", dtype, ())
     modified = lifted(call.score_mod, [Formula.of_leaf(product)], call.score_captures)
     modified = modified.to(torch.promote_types(modified.dtype, dtype))
-    scores = Peeler(Load(product), Scores(dtype), lifter.number).peel(modified.at(()))
+    scores = Peeler(Load(product), Scores(dtype), lifter.number, site.differentiable).peel(modified.at(()))
     kept = lifted(call.mask_mod, [], call.mask_captures).to(torch.bool).at(())
-    scores.check(axes.key, site.differentiable)
+    scores.check(axes.key)
     mask = scores.mask.hidden_by(algebra.all_of([kept, _listed(call, axes, site.place)]), -torch.inf, modified.dtype)
-    return replace(scaled(site.problem, scores, site.place.output.node), mask=mask)
+    problem = replace(scaled(site.problem, scores, site.place.output.node), mask=mask)
+    return with_halved_gradient(problem, scores.halved_at, lifter)
 
 
 def _listed(call: FlexCall, axes: Axes, place: Place) -> Boolean:

@@ -6,8 +6,8 @@ show up only in the indices of those terms, which say what each axis means.
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 
 import sympy
 import torch
@@ -19,6 +19,7 @@ from attnpass.find import surroundings, zeroing
 from attnpass.find.operands import site_dtype
 from attnpass.find.products import Product, as_product
 from attnpass.find.roles import Roles
+from attnpass.find.ties import with_halved_gradient
 from attnpass.graph.checks import require_plain, require_replaceable
 from attnpass.graph.nodes import (
     argument,
@@ -155,6 +156,7 @@ class _Match:
             sinks=None if sinks is None else layout.renamed(sinks, layout.axes.head),
             dropout=self.dropout,
         )
+        problem = with_halved_gradient(problem, scores.halved_at, lifter)
         has_zeros = torch_name(self.softmax) == "_safe_softmax"
         if self.zeroing is not None and zeroing.tests_for_a_key(
             self.zeroing[0], self.logits.at(index), roles.key, lifter
@@ -162,8 +164,9 @@ class _Match:
             has_zeros = self.zeroing[1]
         elif self.zeroing is not None:
             kept = layout.renamed(self.zeroing[0], layout.axes.head)
-            mask, zeroes = zeroing.with_zeros(problem.mask, kept, self.zeroing[1], layout.axes)
-            problem, has_zeros = replace(problem, mask=mask), has_zeros or zeroes
+            self._require_made_outside([kept], consumed)
+            problem, zeroes = zeroing.with_zeros(problem, kept, self.zeroing[1], lifter)
+            has_zeros |= zeroes
         rounded_in = scores.rounded_in if scores.rounded_in in _HALF else None
         eager = Eager("zero" if has_zeros else "nan", score_dtype=rounded_in)
         place = Place(lifter, second.node, layout.output, consumed, producers=lifter.producers(self.input))
@@ -262,8 +265,8 @@ class _Match:
             start = start.masked(
                 start.mask.plus(pointwise.arithmetic(aten.mul.Tensor, added.at(load.indices), product.beta))
             )
-        scores = Peeler(load, start, self.lifter.number).peel(logit)
-        scores.check(key, example(self.softmax).requires_grad)
+        scores = Peeler(load, start, self.lifter.number, example(self.softmax).requires_grad).peel(logit)
+        scores.check(key)
         return scores
 
     def _column_of_sink(self, index: Index, key: Axis) -> sympy.Expr | None:
@@ -300,7 +303,10 @@ class _Match:
         modes = self.lifter.index.modes
         if example(self.second.node).requires_grad and not all(modes[node].records_gradients for node in inside):
             raise Declined("Part of the attention runs under no_grad.")
-        origins = (self.lifter.origins[leaf] for term in operands for leaf in leaves_in(term))
+        self._require_made_outside(operands, inside)
+        return frozenset(inside)
+
+    def _require_made_outside(self, terms: Sequence[Term], inside: Collection[Node]) -> None:
+        origins = (self.lifter.origins[leaf] for term in terms for leaf in leaves_in(term))
         if any(isinstance(origin, Origin) and origin.node in inside for origin in origins):
             raise Declined("The mask or the values depend on the scores.")
-        return frozenset(inside)

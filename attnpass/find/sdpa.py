@@ -11,6 +11,7 @@ from attnpass.errors import Declined
 from attnpass.find.operands import HeadLayout, scaled
 from attnpass.find.surroundings import jagged_heads_at_break
 from attnpass.graph.checks import require_plain, require_replaceable
+from attnpass.graph.jagged import ragged_dim
 from attnpass.graph.nodes import as_number, example, shape_of, torch_name
 from attnpass.masks import pointwise, rules
 from attnpass.masks.lift import Lifter
@@ -23,6 +24,8 @@ def find(node: Node, lifter: Lifter) -> Site | None:
         raise Declined(f"Dynamo breaks the graph at {line}, so attention on this jagged tensor runs outside it.")
     if torch_name(node) != "scaled_dot_product_attention":
         return None
+    if ragged_dim(node) == 2:  # Dynamo traces this only where torch has a fused kernel for it
+        raise Declined("torch's own kernel for jagged tensors already takes each sequence by itself.")
     call = compat.named_arguments(torch.ops.aten.scaled_dot_product_attention.default, node.args, node.kwargs)
     inputs = [call[name] for name in ("query", "key", "value")]
     require_plain([node, *inputs, *filter(None, [call["attn_mask"]])])

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch.fx import Node
 
-from attnpass import compat
 from attnpass.find.products import Product, as_product
+from attnpass.graph.jagged import ragged_dim
 from attnpass.graph.nodes import example, is_torch_call, reads_values, torch_name, value_readers
 
 SOFTMAXES = ("softmax", "_softmax", "_safe_softmax", "special_softmax")
@@ -73,9 +73,8 @@ def line_of_graph_break(output: Node) -> str | None:
 
 def jagged_heads_at_break(node: Node) -> str | None:
     """Dynamo may end a graph just before SDPA on jagged tensors. Their [batch, head, token, feature] shape shows it."""
-    value = example(node)
-    if not getattr(value, "is_nested", False) or value.dim() != 4 or value.layout != torch.jagged:
+    if ragged_dim(node) != 2 or example(node).dim() != 4:
         return None
     output = node.graph.output_node()
     is_first = node is next((x for x in output.all_input_nodes if getattr(example(x), "is_nested", False)), None)
-    return line_of_graph_break(output) if is_first and compat.ragged_dim(value) == 2 else None
+    return line_of_graph_break(output) if is_first else None

@@ -11,9 +11,23 @@ from attnpass.graph.nodes import argument, torch_name
 from attnpass.masks import algebra, pointwise
 from attnpass.masks.formula import with_item
 from attnpass.masks.lift import Lifter, Origin
-from attnpass.masks.reading import Fill, Reading
-from attnpass.masks.scores import Mask
-from attnpass.masks.terms import TRUE, Axes, Axis, Const, Holds, Leaf, Load, Op, Select, Term, float_dtype, symbols_in
+from attnpass.masks.reading import Fill
+from attnpass.masks.rows import for_some_key
+from attnpass.masks.terms import (
+    TRUE,
+    Axis,
+    Const,
+    Holds,
+    Leaf,
+    Load,
+    Op,
+    Select,
+    Term,
+    axes_in,
+    float_dtype,
+    symbols_in,
+)
+from attnpass.site import Problem
 
 
 def _is_number(term: Term, value: float) -> bool:
@@ -58,15 +72,28 @@ def tests_for_a_key(kept: Boolean, logit: Term, key: Axis, lifter: Lifter) -> bo
     )
 
 
-def with_zeros(mask: Mask, kept: Boolean, stops_nan: bool, axes: Axes) -> tuple[Mask, bool]:
-    """The mask that says the same without that step, and whether its empty rows are zeros."""
-    reading = Reading.of(mask, axes)
-    if kept != mask.keep or kept is TRUE:
+def with_zeros(problem: Problem, kept: Boolean, stops_nan: bool, lifter: Lifter) -> tuple[Problem, bool]:
+    """The problem that says the same without that step, and whether its empty rows are zeros."""
+    mask, reading, value = problem.mask, problem.reading, problem.value
+    is_same = kept == mask.keep and kept is not TRUE
+    if is_same and reading.is_boolean:
+        return replace(problem, mask=replace(mask, fill=-math.inf)), stops_nan or reading.fill is Fill.WEIGHTLESS
+    if is_same and reading.fill is Fill.HIDES:
+        # A row that the bias empties stays NaN. One that the mask empties gets a sink, which takes all its weight.
+        if not stops_nan or problem.sinks is not None or not reading.may_be_empty:
+            return problem, False
+        has_key = for_some_key(kept, problem.axes, lifter)
+        sinks = algebra.where(has_key, Const(-math.inf, problem.dtype), Const(0, problem.dtype))
+        return replace(problem, sinks=sinks), False
+    # A key whose weight is zeroed for all queries may as well have a value of zero, unless that weight is NaN.
+    hides_nan = stops_nan and not (is_same and reading.overwrites and (reading.bias is None or not mask.adds_bias))
+    if axes_in(kept) <= set(value.axes) and not hides_nan:
+        term = algebra.where(kept, value.term, Const(0, problem.dtype))
+        return replace(problem, value=replace(value, term=term)), False
+    if not is_same:
         raise Declined("After the softmax, the weights are zeroed by another mask than the one before it.")
-    if reading.fill not in (Fill.HIDES, Fill.WEIGHTLESS):
+    if reading.fill is not Fill.WEIGHTLESS:
         raise Declined(
             f"The weights are zeroed after the softmax, where keys filled with {mask.fill:g} may have had some."
         )
-    if not reading.has_tame_bias:
-        raise Declined("The weights are zeroed after the softmax, and a bias may hide the keys that are left.")
-    return replace(mask, fill=-math.inf), stops_nan or reading.fill is Fill.WEIGHTLESS
+    raise Declined("The weights are zeroed after the softmax, and a bias may hide the keys that are left.")

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +66,7 @@ class Lifter:
         self.understood: set[Node] = set()
         self._stop_at = stop_at
         self._formulas: dict[tuple[Node, Node | None], Formula] = {}
+        self._meanings: dict[Hashable, Leaf] = {}
         self._traces: dict[Node, aten.Trace] = {}
         self._depths: dict[Formula, int] = {}
         self._stack: list[int] = []  # for each node being lifted, the depth of its deepest operand
@@ -132,6 +133,10 @@ class Lifter:
 
     def opaque(self, node: Node, reader: Node) -> Formula:
         return Formula.of_leaf(self.leaf(node, reader))
+
+    def leaf_for(self, meaning: Hashable, dtype: torch.dtype, shape: tuple[sympy.Expr, ...]) -> Leaf:
+        """A leaf to derive. Equal meanings get the same one, and so share its nodes."""
+        return self._meanings.setdefault(meaning, Leaf(f"<derived {len(self._meanings)}>", dtype, shape))
 
     def derived(self, leaf: Leaf, inputs: Iterable[Leaf], make: Callable[..., Node]) -> Formula:
         self.origins[leaf] = Recipe(tuple(inputs), make)

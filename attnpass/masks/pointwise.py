@@ -39,8 +39,8 @@ def _named(table: dict[str, Callable[..., Term | None]]) -> dict[str, Callable[.
 
 
 _BOOLEAN = _named({
-    "bitwise_and logical_and mul minimum": lambda a, b: alg.all_of([a, b]),
-    "bitwise_or logical_or add maximum": lambda a, b: alg.any_of([a, b]),
+    "bitwise_and logical_and mul minimum clamp_max": lambda a, b: alg.all_of([a, b]),
+    "bitwise_or logical_or add maximum clamp_min": lambda a, b: alg.any_of([a, b]),
     "bitwise_not logical_not": alg.negation,
     "bitwise_xor logical_xor ne": _differ,
     "eq": lambda a, b: alg.negation(_differ(a, b)),
@@ -122,6 +122,11 @@ def arithmetic(op: compat.OpOverload, a: Term, b: Term | float) -> Term:
     dtype = torch.promote_types(first, second or first)
     other = Const(b, None) if isinstance(b, float) else as_float(b, dtype) if second else b
     return apply(op, [as_float(a, dtype), other], [dtype, second and dtype], dtype)
+
+
+def compared(op: compat.OpOverload, a: Term, b: Term) -> Term:
+    """A comparison of two float terms of one dtype."""
+    return apply(op, [a, b], [float_dtype(a), float_dtype(b)], torch.bool)
 
 
 def apply(

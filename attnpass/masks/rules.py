@@ -279,9 +279,9 @@ def _cumsum(out: Result, self: Formula, dim: int, **_: Any) -> Formula:
 
 @rule("clamp")
 def _clamp(out: Result, self: Formula, min: Any, max: Any) -> Formula:
-    for limit, by_number, by_tensor in ((min, aten.clamp_min, aten.maximum), (max, aten.clamp_max, aten.minimum)):
+    for limit, op in ((min, aten.clamp_min), (max, aten.clamp_max)):
         if limit is not None:
-            self = elementwise((by_tensor if isinstance(limit, Formula) else by_number).default, out, [self, limit], {})
+            self = elementwise(op.Tensor if isinstance(limit, Formula) else op.default, out, [self, limit], {})
     return self
 
 

@@ -39,11 +39,31 @@ class Mask:
         replaces = not self.adds_score and not (self.adds_bias and self.bias is not None)
         if self.keep is TRUE or (fill == self.fill and (replaces or fill == -math.inf)):
             return Mask(alg.all_of([self.keep, keep]), self.bias, fill, adds_score=False, adds_bias=False)
-        if self.adds_score or self.fill == -math.inf:
+        if self.adds_score:
             return Mask(bias=self.as_bias(dtype)).hidden_by(keep, fill, dtype)
-        if fill == -math.inf:
-            return self.plus(alg.where(keep, Const(0, dtype), Const(fill, dtype)))
-        raise Declined("Scores are overwritten with two different finite values.")
+        # A kernel has one fill. That is the highest, and the bias says how far below it the others lie.
+        highest, wide = max(fill, self.fill), torch.promote_types(dtype, torch.float32)
+        if self.bias is not None:
+            wide = torch.promote_types(wide, float_dtype(self.bias) or wide)
+        earlier = replace(self, fill=self.fill - highest).as_bias(wide)
+        bias = alg.where(keep, earlier, pointwise.constant(fill - highest, wide))
+        return Mask(alg.all_of([self.keep, keep]), bias, highest, adds_score=False)
+
+    def floored(self, floor: Const, clamp: compat.OpOverload, differentiable: bool) -> "Mask":
+        """After `clamp(scores, floor)`. The floor is so low that the mask alone says which scores reach it."""
+        if self.bias is None:
+            return replace(self, fill=floor.value, adds_score=False) if self.fill < floor.value else self
+        assert floor.dtype is not None
+        total, overwrites = self.as_bias(floor.dtype), self.keep is not TRUE and not self.adds_score
+        raised, keep = arithmetic(clamp, total, floor), self.keep if overwrites else TRUE
+        if differentiable:  # a score that is raised gets no gradient, like one that is overwritten
+            keep = alg.all_of([keep, alg.negation(pointwise.compared(aten.lt.Tensor, total, floor))])
+        if keep is TRUE:
+            return Mask(bias=raised)
+        if not overwrites or (self.fill <= floor.value and not self.adds_bias):
+            return Mask(keep, raised, floor.value, adds_score=False, adds_bias=False)
+        fill, raised = max(self.fill, floor.value), _widened(raised)
+        return Mask(keep, alg.where(keep, raised, arithmetic(aten.sub.Tensor, raised, fill)), fill, adds_score=False)
 
     def plus(self, term: Term) -> "Mask":
         """After `scores + term`."""
@@ -155,7 +175,7 @@ class Scores:
     softcap: float = 0.0
     mask: Mask = Mask()
     rounded_in: torch.dtype | None = None  # the dtype in which a bias or a moderate fill rounds the scores
-    forward_only: bool = False  # the values are exact, but the gradient of an empty row would not be
+    halved_at: Const | None = None  # a floor that takes half the gradient of the scores that equal it
 
     def times(self, number: float) -> "Scores":
         if not math.isfinite(number) or (number <= 0 and (self.softcap or self.mask.keep is not TRUE)):
@@ -171,12 +191,12 @@ class Scores:
         if self.rounded_in is not None and self.rounded_in.itemsize < self.dtype.itemsize:
             raise Declined(f"The masked scores are rounded to {self.rounded_in}, and then changed in {self.dtype}.")
 
-    def check(self, key: Axis, differentiable: bool) -> None:
+    def check(self, key: Axis) -> None:
         """Raise Declined unless a Site can stand for these scores."""
         if self.factor is not None and key in axes_in(self.factor):
             raise Declined("The scores are scaled by a factor that differs from key to key.")
-        if self.forward_only and differentiable:
-            raise Declined("Masked scores are clamped or overwritten again, and that gradient is not reproduced.")
+        if self.halved_at is not None and self.softcap:
+            raise Declined("Capped scores go through `maximum`, whose gradient in an empty row is not reproduced.")
 
     def computed_in(self, operands: torch.dtype) -> torch.dtype:
         """A dtype for Q, K and V in which no step is narrower than eager's. Kernels keep scores in 32 bits."""
@@ -194,17 +214,14 @@ class Scores:
             query if self.factor is None else pointwise.as_float(arithmetic(aten.mul.Tensor, query, self.factor), dtype)
         )
 
-    def floored(self, lowest: float) -> "Scores":
+    def floored(self, lowest: float, clamp: compat.OpOverload, differentiable: bool) -> "Scores":
         """After a clamp at the dtype's lowest value, by which models keep a sum of masks from reaching -inf."""
         mask, floor = self.mask, pointwise.constant(lowest, self.dtype)
-        if mask.bias is None and mask.fill < floor.value:
-            return self.masked(replace(mask, fill=floor.value, adds_score=False))
-        if mask.bias is None:
-            return replace(self, forward_only=True)
-        if not mask.adds_score:
-            raise Declined("Overwritten and biased scores are clamped.")
-        bias = arithmetic(aten.maximum.default, mask.as_bias(self.dtype), floor)
-        return replace(self.masked(Mask(bias=bias)), forward_only=True)
+        if floor.value == -math.inf:
+            return self
+        may_tie = mask.bias is not None or (mask.keep is not TRUE and mask.adds_score and mask.fill == floor.value)
+        halves = differentiable and may_tie and clamp is aten.maximum.default
+        return replace(self.masked(mask.floored(floor, clamp, differentiable)), halved_at=floor if halves else None)
 
     def masked(self, mask: Mask) -> "Scores":
         if mask.keep is not TRUE and mask.bias is not None and _is_zero(mask.bias):
@@ -223,8 +240,10 @@ class Scores:
 class Peeler:
     """`product` is the element that `start` describes. `symbolic` gives the float that a leaf stands for."""
 
-    def __init__(self, product: Load, start: Scores, symbolic: Callable[[Leaf], torch.SymFloat]) -> None:
-        self.product, self.start, self.symbolic = product, start, symbolic
+    def __init__(
+        self, product: Load, start: Scores, symbolic: Callable[[Leaf], torch.SymFloat], differentiable: bool
+    ) -> None:
+        self.product, self.start, self.symbolic, self.differentiable = product, start, symbolic, differentiable
 
     def peel(self, term: Term) -> Scores:
         if term == self.product:
@@ -236,9 +255,12 @@ class Peeler:
             raise Declined("The scores are combined with themselves, which is not a mask or a bias.")
         position, name = carriers[0], _plain_name(term)
         inner, others = term.operands[position], term.operands[:position] + term.operands[position + 1 :]
-        if name == "mul" or (name == "div" and position == 0):
-            return self._scaled(self.peel(inner), name, others[0])
         scores = self.peel(inner)
+        widens = term.signature.op is pointwise.CAST and term.signature.result.itemsize > scores.dtype.itemsize
+        if scores.halved_at is not None and not widens:
+            raise Declined("The scores change after `maximum`, whose gradient in an empty row is then not reproduced.")
+        if name == "mul" or (name == "div" and position == 0):
+            return self._scaled(scores, name, others[0])
         if name == "add" and len(others) == 1:
             return self._plus(scores, others[0])
         if name == "sub" and len(others) == 1:
@@ -246,8 +268,10 @@ class Peeler:
             return self._plus(scores, negated) if position == 0 else self._plus(scores.times(-1.0), others[0])
         if name == "neg":
             return scores.times(-1.0)
-        if name in ("maximum", "clamp_min") and isinstance(others[0], Const) and others[0].value < UNBEATABLE:
-            return scores.floored(others[0].value)
+        is_floor = name == "maximum" or (name == "clamp_min" and position == 0)
+        if is_floor and isinstance(others[0], Const) and others[0].value < UNBEATABLE:
+            clamp = aten.maximum.default if name == "maximum" else aten.clamp_min.Tensor
+            return scores.floored(others[0].value, clamp, self.differentiable)
         if name == "tanh" and scores.mask.is_empty and not scores.softcap:
             return replace(scores, softcap=1.0)
         if term.signature.op is pointwise.CAST and term.signature.result.is_floating_point:
@@ -304,11 +328,8 @@ class Peeler:
         fill = self._number(b)
         if fill is None or not fill < math.inf:
             raise Declined("Scores are overwritten by a tensor, a number that changes, NaN or +inf.")
-        mask, fill = scores.mask, pointwise.constant(fill, scores.dtype).value
-        # Of two different overwrites one ends up in the bias, which does not stop a gradient.
-        mixed = mask.keep is not TRUE and not mask.adds_score and mask.fill != fill
-        scores = replace(scores, forward_only=scores.forward_only or mixed)
-        return scores.masked(mask.hidden_by(condition, fill, scores.dtype))
+        fill = pointwise.constant(fill, scores.dtype).value
+        return scores.masked(scores.mask.hidden_by(condition, fill, scores.dtype))
 
 
 def converted(scores: Scores, dtype: torch.dtype) -> Scores:

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from attnpass.config import Config
 from attnpass.errors import AttnpassWarning, Declined, NoKernelError
 from attnpass.find import FINDERS
-from attnpass.graph import modules, reshapes, sharded
+from attnpass.graph import jagged, modules, reshapes, sharded
 from attnpass.graph.builder import Builder
 from attnpass.graph.index import GraphIndex
 from attnpass.graph.modes import Modes
@@ -132,7 +132,9 @@ class Pipeline:
             self._read()
         for node in in_place:
             reshapes.make_view(node, self._builder)
-        closed = [node for node in calls if modules.closed_as(node) or sharded.is_sharded_by_head(node)]
+        wrapped = dict.fromkeys(filter(sharded.is_sharded_by_head, calls), sharded.localise)
+        wrapped |= dict.fromkeys(filter(jagged.is_ragged_batch, calls), jagged.unpack)
+        closed = [node for node in calls if modules.closed_as(node) or node in wrapped]
         if closed:
             self._read()
         unopened = []
@@ -140,9 +142,7 @@ class Pipeline:
             module = modules.closed_as(node)
             try:
                 with self._guarding("opening a node"):
-                    modules.open_module(node, self._builder, *module) if module else sharded.localise(
-                        node, self._builder
-                    )
+                    modules.open_module(node, self._builder, *module) if module else wrapped[node](node, self._builder)
             except (Declined, _Failed) as reason:
                 unopened += [_Found(Refusal(node, str(reason)), module[0])] if module else []
         return unopened

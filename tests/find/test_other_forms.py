@@ -53,6 +53,28 @@ def test_zeroed_weights_that_change_the_answer_are_left_alone(fill, shift, reaso
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize(
+    ("fill", "hidden"), [(-torch.inf, HIDDEN), (torch.finfo().min, HIDDEN[:, :, -1:]), (-3.0, HIDDEN[:, :, -1:])]
+)
+def test_zeroed_weights_beside_a_bias_that_hides_keys_too(fill, hidden, kernel):
+    def attend(q, k, v, bias, hidden):
+        return (q @ k.mT + bias).masked_fill(hidden, fill).softmax(-1).masked_fill(hidden, 0) @ v
+
+    inputs, bias = qkv(requires_grad=True), torch.randn(70, 70)
+    bias[9] = torch.finfo().min
+    compiled = check(attend, *inputs, bias.requires_grad_(), hidden, expect=kernel, kernels=[kernel])
+    bias.detach()[8] = -torch.inf
+    assert_same(compiled(*inputs, bias, hidden), attend(*inputs, bias, hidden))
+
+
+def test_weights_that_are_multiplied_by_a_mask_of_the_keys():
+    def attend(q, k, v, live):
+        return ((q @ k.mT).softmax(-1) * live[:, None, None]) @ v
+
+    check(attend, *qkv(requires_grad=True), padding(0, 31), expect="cpu_flash")
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
 def test_a_sink_in_the_first_column(kernel):
     def attend(q, k, v, sink):
         scores = (q @ k.mT).masked_fill(HIDDEN, -torch.inf)
@@ -180,3 +202,13 @@ def test_sdpa_on_a_jagged_tensor_is_listed():
 
     x = torch.nested.nested_tensor([torch.randn(n, 2, 16) for n in (5, 30)], layout=torch.jagged)
     assert "jagged" in reasons(attend, x)
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_sdpa_on_a_jagged_batch_gets_a_kernel(compiler):
+    def attend(values, offsets):
+        x = torch.nested.nested_tensor_from_jagged(values, offsets)
+        return (F.scaled_dot_product_attention(x, x * 2, x, is_causal=True) + x).values()
+
+    values = torch.randn(7, 2, 20, 16, requires_grad=True) / 2
+    check(attend, values, torch.tensor([0, 2, 7]), expect="cpu_flash", compiler=compiler)
