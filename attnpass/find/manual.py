@@ -72,7 +72,8 @@ def _refuse_if_between_products(softmax: Node, carriers: set[Node]) -> None:
         return
     products, between = surroundings.products_after(softmax)
     if products:
-        unknown = min((x for x in between if x not in carriers), default=between[-1])
+        steps = (x for x in between if x not in carriers and torch_name(x) not in ("view", "reshape"))
+        unknown = min(steps, default=between[-1])
         raise Declined(f"The weights go through `{name_of(unknown)}` before the second product.")
     output = softmax.graph.output_node()
     if not carriers.isdisjoint(output.all_input_nodes) and surroundings.line_of_graph_break(output):
@@ -131,11 +132,29 @@ class _Match:
         sink = self._column_of_sink(index, roles.key)
         if second.added is not None or second.alpha != 1:
             raise Declined("The second product also scales or adds.")
-        factors, scores = self._first_product(self._logit(index), roles.key)
-        if factors is None:
-            return None
         if self.dropout and math.prod(roles.weight_sizes) != math.prod(weights.shape):
             raise Declined("Dropped weights are shared between heads.")
+        # With several products, as in relative attention, the others are a bias to the first that fits.
+        products, reasons = list(self._products_in(self._logit(index))), []
+        for load, product in products:
+            try:
+                if (site := self._site_of(load, product, roles, values, index, sink)) is not None:
+                    return site
+            except Declined as reason:
+                reasons.append(reason)
+        if reasons or not products:
+            raise reasons[0] if reasons else Declined("The scores do not come from one product of queries and keys.")
+        return None
+
+    def _site_of(
+        self, load: Load, product: Product, roles: Roles, values: Formula, index: Index, sink: sympy.Expr | None
+    ) -> Site | None:
+        """With this product as that of queries and keys. None if it is a router's."""
+        second, lifter = self.second, self.lifter
+        require_plain([product.node, *product.operands])
+        if (factors := self._factors(load, product, roles.key)) is None:
+            return None
+        scores = self._scores(self._logit(index), load, product, roles.key)
         dtype = site_dtype(scores, torch.promote_types(example(factors.product.node).dtype, values.dtype), second.node)
         query = scores.scaled_query(factors.query, dtype)
         key, value = pointwise.as_float(factors.key, dtype), values.to(dtype).at(roles.value_index)
@@ -193,10 +212,16 @@ class _Match:
             if (product := as_product(node)) is not None:
                 yield load, product
 
+    def _dropout_of(self, term: Term) -> Node | None:
+        """The dropout, in place or not, whose result a Load reads."""
+        origin = self.lifter.origins.get(term.leaf) if isinstance(term, Load) else None
+        if not isinstance(origin, Origin) or torch_name(node := origin.after or origin.node) != "dropout":
+            return None
+        return node if written_by(node) == ([origin.node] if origin.after else []) else None
+
     def _softmax_index(self, weight: Term) -> Index:
         load = _under_casts(weight)
-        node = self._node_of(load)
-        if node is not None and torch_name(node) == "dropout" and not self.dropout and not written_by(node):
+        if not self.dropout and (node := self._dropout_of(load)) is not None:
             training = argument(node, 2, "training", node.kwargs.get("train", True))
             self.dropout = as_number(argument(node, 1, "p", 0.5)) if training else 0.0
             return self._softmax_index(self.lifter.read(argument(node, 0, "input"), node).at(load.indices))
@@ -204,7 +229,7 @@ class _Match:
         if self.zeroing is None and len(sources) == 1 and (found := zeroing.zeroed(load, sources[0])) is not None:
             self.zeroing = found[1:]
             return self._softmax_index(found[0])
-        if node is not self.softmax:
+        if self._node_of(load) is not self.softmax:
             raise Declined("The weights are changed between the softmax and the second product.")
         return tuple(load.indices)
 
@@ -231,17 +256,6 @@ class _Match:
         kept_dim = shift.indices == with_item(index, self.dim, sympy.S.Zero)
         same_row = kept_dim or shift.indices == index[: self.dim] + index[self.dim + 1 :]
         return logit if same_rows and same_row and source.at(index) == logit else term
-
-    def _first_product(self, logit: Term, key: Axis) -> tuple[_Factors | None, Scores]:
-        """With several products, as in relative attention, the others are a bias to the first that fits."""
-        reason = Declined("The scores do not come from one product of queries and keys.")
-        for load, product in self._products_in(logit):
-            try:
-                require_plain([product.node, *product.operands])
-                return self._factors(load, product, key), self._scores(logit, load, product, key)
-            except Declined as declined:
-                reason = declined
-        raise reason
 
     def _factors(self, load: Load, product: Product, key: Axis) -> _Factors | None:
         formulas = [self.lifter.opaque(x, product.node).to(example(product.node).dtype) for x in product.operands]

@@ -86,6 +86,8 @@ class Roles:
         keyed, valued = axes_in(finer(key)), axes_in(finer(value)) - {self.feature}
         queries = [axis for axis in rows if axis not in keyed]
         if not queries and not valued <= keyed:
+            if any(axis.size != 1 for axis in rows):
+                raise Declined("Each query has keys of its own, and shares its values.")
             return None
         query = queries[-1] if queries else Axis("single", 1)
         leading = [axis for axis in axes if axis not in (query, self.feature)]

@@ -1,5 +1,6 @@
 """What lies between a softmax and the products around it, through ops that need not be understood."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 import torch
@@ -7,12 +8,19 @@ from torch.fx import Node
 
 from attnpass.find.products import Product, as_product
 from attnpass.graph.jagged import ragged_dim
-from attnpass.graph.nodes import example, is_torch_call, reads_values, torch_name, value_readers
+from attnpass.graph.nodes import argument, example, is_torch_call, reads_values, shape_of, torch_name, value_readers
 
 SOFTMAXES = ("softmax", "_softmax", "_safe_softmax", "special_softmax")
-# Scores and weights do not go through a layer.
+# Scores and weights go through a layer only to have their heads mixed.
 _LAYERS = {*SOFTMAXES, "linear", "addmm", "conv1d", "conv2d", "conv3d", "embedding", "scaled_dot_product_attention"}
 _MOST_NODES = 200
+
+
+def _is_in_the_way(node: Node, softmax: Node) -> bool:
+    if torch_name(node) not in ("linear", "conv2d") or example(node).dim() < 4:
+        return not is_torch_call(node) or torch_name(node) in _LAYERS
+    sizes = [Counter(shape_of(example(x))) for x in (softmax, node, argument(node, 0, "input"))]
+    return not sizes[0] == sizes[1] == sizes[2]
 
 
 def _nearest_products(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> tuple[list[Product], list[Node]]:
@@ -20,7 +28,7 @@ def _nearest_products(start: Node, neighbours: Callable[[Node], Iterable[Node]])
     products, seen = [], [start]
     for node in seen:
         for other in neighbours(node):
-            if other in seen or len(seen) > _MOST_NODES or not is_torch_call(other) or torch_name(other) in _LAYERS:
+            if other in seen or len(seen) > _MOST_NODES or _is_in_the_way(other, start):
                 continue
             if (product := as_product(other)) is not None:
                 products.append(product)

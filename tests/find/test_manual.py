@@ -162,8 +162,43 @@ def test_a_second_product_is_a_bias():
     assert compiled.site.mask == "dense bias"
 
 
-def test_training_dropout_is_part_of_the_site():
-    compiled = Compiled(lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.5) @ v)
+@pytest.mark.parametrize(
+    "relative",
+    [
+        lambda q, table, distance: (q @ table.T).gather(-1, distance.expand(B, H, L, L)),
+        lambda q, table, distance: torch.einsum("bhid,ijd->bhij", q, F.embedding(distance, table)),
+    ],
+)
+def test_a_product_with_a_learned_table_is_a_bias_though_it_comes_first(relative):
+    table = nn.Parameter(torch.randn(9, 16))
+
+    def attend(q, k, v):
+        i, j = positions(q, k)
+        bias = relative(q, table, (i - j).clamp(0, 8))
+        return (q @ k.mT / 4 + bias / 4).softmax(-1) @ v
+
+    check(attend, *qkv(requires_grad=True), expect="cpu_flash")
+
+
+def test_dropout_in_place_that_is_switched_off():
+    def attend(q, k, v):
+        return F.dropout((q @ k.mT / 4).softmax(-1), 0.5, training=False, inplace=True) @ v
+
+    check(attend, *qkv(requires_grad=True), expect="cpu_flash")
+
+
+def test_dropout_in_place_on_a_part_of_the_weights_is_left_alone():
+    def attend(q, k, v):
+        weights = (q @ k.mT).softmax(-1)
+        F.dropout(weights[..., :9], 1.0, inplace=True)
+        return weights @ v
+
+    check(attend, *qkv(), refusal="weights are changed")
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_training_dropout_is_part_of_the_site(inplace):
+    compiled = Compiled(lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.5, inplace=inplace) @ v)
     q, k, v = qkv()
     out = compiled(q * 0, k, torch.ones_like(v))
     assert compiled.site.kernel == "cpu_flash"
@@ -212,6 +247,7 @@ def top_k(q, k, v):
         (lambda q, k, v: (q @ k.mT).softmax(-1)[..., :30] @ v[:, :, :30], "Only some"),
         (lambda q, k, v: (q @ k.mT).relu().softmax(-1) @ v, "relu"),
         (lambda q, k, v: (q @ k.mT * v[..., :1].mT).softmax(-1) @ v, "key to key"),
+        (lambda q, k, v: torch.einsum("bhid,ijd->bhij", q, k[0, 0] * k[0, 1, :, None]).softmax(-1) @ v, "of its own"),
         (top_k, "combined with themselves"),
     ],
 )

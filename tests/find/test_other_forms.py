@@ -195,6 +195,19 @@ def test_each_softmax_between_two_products_is_listed_with_its_reason():
     assert f"graph break at {__file__}:{broken.__code__.co_firstlineno + 3}" in reasons(broken, *qkv())
 
 
+@pytest.mark.parametrize(
+    ("layer", "mix"),
+    [
+        ("linear", lambda x, weight: F.linear(x.permute(0, 2, 3, 1), weight).permute(0, 3, 1, 2)),
+        ("conv2d", lambda x, weight: F.conv2d(x, weight[..., None, None])),
+    ],
+)
+def test_heads_that_a_layer_mixes_are_listed(layer, mix):
+    inputs = *qkv(20), torch.randn(4, 4)
+    assert f"scores go through `{layer}`" in reasons(lambda q, k, v, w: mix(q @ k.mT, w).softmax(-1) @ v, *inputs)
+    assert f"weights go through `{layer}`" in reasons(lambda q, k, v, w: mix((q @ k.mT).softmax(-1), w) @ v, *inputs)
+
+
 def test_sdpa_on_a_jagged_tensor_is_listed():
     def attend(x):
         heads = x.transpose(1, 2)
