@@ -1,144 +1,163 @@
-"""Compares a tiny model of each architecture in transformers with eager: python -m benchmarks.architectures
+"""Compares a tiny model of each architecture in transformers, diffusers and timm with eager, and counts its sites.
 
-It downloads nothing. An architecture that cannot be shrunk, or run on plain text, images or sound, is skipped.
+It downloads nothing.
 """
 
 import argparse
-import contextlib
-import inspect
+import importlib
+import importlib.metadata
+import importlib.util
 import json
 import multiprocessing
 import os
 import signal
 import warnings
-from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # some configs would fetch a backbone
 
 import torch
-import transformers
-from tabulate import tabulate
 from tqdm import tqdm
-from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
+import attnpass
 from attnpass import compat
-from tests.harness import Compiled
+from attnpass.backend import Backend
+from benchmarks import tiny, totals
+from benchmarks.attention_count import AttentionCount
 
-SECONDS, MAX_WEIGHTS = 60, 40_000_000
-# The largest value that each field keeps.
-SMALL = {
-    2: "num_hidden_layers encoder_layers decoder_layers num_decoder_layers num_key_value_heads num_experts_per_tok",
-    4: "num_attention_heads encoder_attention_heads decoder_attention_heads num_experts num_local_experts",
-    8: "sliding_window n_routed_experts",
-    16: "head_dim d_kv rotary_dim",
-    64: "hidden_size intermediate_size moe_intermediate_size encoder_ffn_dim decoder_ffn_dim d_ff embedding_size",
-}
+LIBRARIES, SECONDS = ("transformers", "diffusers", "timm"), 60
 
 
-def shrink(config):
-    limits = {field: limit for limit, fields in SMALL.items() for field in fields.split()}
-    for field, limit in limits.items():
-        with contextlib.suppress(AttributeError, NotImplementedError):  # some are derived from others
-            if type(value := getattr(config, field)) is int and value > limit:
-                setattr(config, field, limit)
-    if hasattr(config, "kv_lora_rank"):  # latent attention has no groups, and rotates a part of each head
-        config.num_key_value_heads, config.head_dim = config.num_attention_heads, config.qk_rope_head_dim
-    for name in config.sub_configs:
-        if (part := getattr(config, name, None)) is not None:
-            shrink(part)
-    return config
+class Listing:
+    """The backend. `calls` counts a site each time that its graph runs, as layers may share one graph."""
+
+    def __init__(self) -> None:
+        self.report, self.calls = attnpass.Report(), 0
+        self._backend = Backend(self.report)
+
+    def __call__(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        before = len(self.report.sites)
+        compiled = self._backend(graph, inputs, options={"compiler": "eager", "strict": False})
+        sites = len(self.report.sites) - before
+
+        def run(*args: Any) -> Any:
+            self.calls += sites
+            return compiled(*args)
+
+        return run
 
 
-def inputs_for(model):
-    config, takes = model.config, inspect.signature(model.forward).parameters
-    vision, inputs = getattr(config, "vision_config", config), {}
-    if "input_ids" in takes:
-        inputs = {"input_ids": torch.randint(5, 30, (2, 24))}
-        inputs["attention_mask"] = (torch.arange(24) < torch.tensor([[24], [15]])).long()
-    if "pixel_values" in takes and (not inputs or hasattr(model, "logit_scale")):
-        size = getattr(vision, "image_size", 224)
-        inputs["pixel_values"] = torch.randn(2, 3, *([size] * 2 if isinstance(size, int) else size))
-    if "input_values" in takes and not inputs:
-        inputs = {"input_values": torch.randn(2, 4000)}
-    if "decoder_input_ids" in takes:
-        inputs["decoder_input_ids"] = torch.randint(5, 30, (2, 7))
-    return inputs | ({"use_cache": False} if "use_cache" in takes else {})
-
-
-def built(name, attention):
-    config = shrink(transformers.AutoConfig.for_model(name))
-    with torch.device("meta"):
-        if transformers.AutoModel.from_config(config, attn_implementation=attention).num_parameters() > MAX_WEIGHTS:
-            raise MemoryError("It stays too large.")
-    return transformers.AutoModel.from_config(config, attn_implementation=attention, dtype=torch.float32).eval()
-
-
-def floats(model, inputs):
+def floats(model: Callable[..., Any], inputs: dict[str, Any]) -> list[torch.Tensor]:
     torch.manual_seed(1)
     return [x for x in compat.tree_leaves(model(**inputs)) if torch.is_tensor(x) and x.is_floating_point()]
 
 
-def failure(model, inputs, wanted):
+def rounding(model: torch.nn.Module, inputs: dict[str, Any], wanted: list[torch.Tensor]) -> list[float]:
+    """How far eager's results move when each weight changes in its last bit. Some random models amplify that."""
+    weights = {name: x for name, x in model.named_parameters() if x.is_floating_point()}
+    nudged = {name: x.nextafter(torch.randn_like(x)) for name, x in weights.items()}
+    moved = floats(lambda **inputs: torch.func.functional_call(model, nudged, (), inputs), inputs)
+    return [float((a - b).nan_to_num().abs().max()) if a.numel() else 0 for a, b in zip(moved, wanted, strict=True)]
+
+
+def failure(
+    model: Callable[..., Any], inputs: dict[str, Any], wanted: list[torch.Tensor], noise: Sequence[float] = ()
+) -> str:
     try:
-        torch.testing.assert_close(floats(model, inputs), wanted, atol=1e-3, rtol=1e-3, equal_nan=True)
+        for ours, eagers, moved in zip(floats(model, inputs), wanted, noise or [0] * len(wanted), strict=True):
+            typical = float(eagers[eagers.abs() < 1e9].abs().mean().nan_to_num())
+            torch.testing.assert_close(ours, eagers, atol=1e-3 * typical + 2 * moved, rtol=1e-3, equal_nan=True)
     except Exception as error:
         return f"{type(error).__name__}: {error}"[:300]
     return ""
 
 
-def out_of_time(*_):
+@torch.no_grad()
+def examine(library: ModuleType, name: str, attention: str) -> dict[str, Any]:
+    try:
+        model, inputs = tiny.runnable(library, name, attention)
+    except LookupError as error:
+        return {"outcome": totals.NOT_BUILT, "why": str(error)}
+    with AttentionCount(model) as in_eager:
+        wanted = floats(model, inputs)
+    if not in_eager.total:
+        return {"outcome": totals.NO_ATTENTION}
+    listing, in_graphs = Listing(), AttentionCount(model)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fault = failure(compiled := torch.compile(model, backend=listing), inputs, wanted)
+    calls, noise = listing.calls, rounding(model, inputs, wanted) if "not close" in fault else []
+    fault = failure(compiled, inputs, wanted, noise) if noise else fault
+    fault = fault or next((str(x.message) for x in caught if x.category.__name__ == "AttnpassWarning"), "")
+    sites = [site.kernel or site.declined[-1] for site in listing.report.sites]
+    result = {"outcome": totals.FAULT if fault else totals.EQUAL, "fault": fault, "sites": sites, "noise": noise}
+    if not fault and calls >= in_eager.total:
+        return result
+
+    def counting(graph: torch.fx.GraphModule, _: list[Any]) -> Callable[..., Any]:
+        def run(*args: Any) -> Any:
+            with in_graphs:
+                return graph(*args)
+
+        return run
+
+    # The same run without attnpass tells our faults from Dynamo's, and shows which attention reaches a backend.
+    torch.compiler.reset()
+    if why := failure(torch.compile(model, backend=counting), inputs, wanted, noise):
+        return {"outcome": totals.DYNAMO_FAILS, "why": why}
+    unlisted = max(in_graphs.total - calls, 0)
+    return result | {"unlisted": unlisted, "outside": max(in_eager.total - calls - unlisted, 0)}
+
+
+def recipes(library: str) -> ModuleType:
+    return importlib.import_module(f"benchmarks.tiny.{library}")
+
+
+def out_of_time(*_: Any) -> NoReturn:
     raise KeyboardInterrupt  # which no library swallows
 
 
-@torch.no_grad()
-def examine(name, attention):
-    try:
-        model = built(name, attention)
-        wanted = floats(model, inputs := inputs_for(model))
-    except Exception:
-        return {"outcome": "skipped"}
-    compiled = Compiled(model, fullgraph=False, strict=False, compiler="eager")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        fault = failure(compiled, inputs, wanted)
-    fault = fault or next((str(x.message) for x in caught if x.category.__name__ == "AttnpassWarning"), "")
-    torch.compiler.reset()
-    if fault and failure(torch.compile(model, backend="eager"), inputs, wanted):
-        return {"outcome": "fails under Dynamo alone"}
-    sites = [site.kernel or site.declined[-1] for site in compiled.sites]
-    return {"outcome": "FAULT" if fault else "equals eager" if sites else "equals eager, no site", "fault": fault} | {
-        "sites": sites
-    }
-
-
-def in_worker(job):
+def in_worker(job: tuple[str, str, str]) -> dict[str, Any]:
+    library, name, attention = job
+    versions = ", ".join(f"{x} {importlib.metadata.version(x)}" for x in (library, "torch"))
+    result = {"library": versions, "name": name, "attention": attention}
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
-    signal.signal(signal.SIGALRM, out_of_time)
-    signal.alarm(SECONDS)
+    signal.signal(signal.SIGPROF, out_of_time)
+    signal.setitimer(signal.ITIMER_PROF, SECONDS)
     try:
-        return {"name": job[0], **examine(*job)}
+        return result | examine(recipes(library), name, attention)
     except KeyboardInterrupt:
-        return {"name": job[0], "outcome": f"over {SECONDS} s"}
+        return result | {"outcome": totals.NOT_BUILT, "why": f"It takes over {SECONDS} s."}
     finally:
-        signal.alarm(0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
         torch.compiler.reset()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(MODEL_MAPPING_NAMES))
-    parser.add_argument("--attention", choices=["eager", "sdpa"], default="eager")
-    parser.add_argument("--log", type=argparse.FileType("w", 1), default=os.devnull, help="one line of JSON a model")
+    parser.add_argument("names", nargs="*", help="by default all")
+    parser.add_argument("--library", action="append", choices=LIBRARIES, help="by default all that are installed")
+    parser.add_argument("--attention", choices=["eager", "sdpa"], default="eager", help="where there is a choice")
+    parser.add_argument("--log", type=Path, default=os.devnull, help="gains one line of JSON a model")
+    parser.add_argument("--workers", type=int)
     arguments, results = parser.parse_args(), []
-    with multiprocessing.Pool(maxtasksperchild=40) as pool:
-        jobs = [(name, arguments.attention) for name in arguments.names]
+    jobs = [
+        (library, name, arguments.attention)
+        for library in arguments.library or filter(importlib.util.find_spec, LIBRARIES)
+        for name in recipes(library).names()
+        if not arguments.names or name in arguments.names
+    ]
+    if unknown := set(arguments.names).difference(*jobs):
+        parser.error(f"No installed library has {', '.join(sorted(unknown))}.")
+    with multiprocessing.Pool(arguments.workers, maxtasksperchild=60) as pool, arguments.log.open("a", 1) as log:
         for result in tqdm(pool.imap_unordered(in_worker, jobs), total=len(jobs), disable=None):
             results.append(result)
-            print(json.dumps(result), file=arguments.log)
-    print(tabulate(Counter(x["outcome"] for x in results).most_common(), ["outcome", "architectures"]), end="\n\n")
-    sites = Counter(site for x in results for site in x.get("sites", []))
-    print(tabulate(sites.most_common(), ["kernel, or why there is none", "sites"], maxcolwidths=[100, None]))
-    raise SystemExit("\n".join(f"{x['name']}: {x['fault']}" for x in results if x.get("fault")) or 0)
+            print(json.dumps(result), file=log)
+    print(totals.tables(results))
+    faulty = [x for x in results if x.get("fault") or x.get("unlisted")]
+    raise SystemExit("\n".join(f"{x['name']}: {x['fault'] or 'unlisted attention'}" for x in faulty) or 0)
