@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +31,8 @@ def _thin(fields: Fields) -> Fields:
 
 def _filled(fields: Fields) -> Fields:
     """The sizes that a config leaves to a checkpoint, and those that the inputs must have."""
-    unset = {"in_channels": 4, "out_channels": 4, "patch_size": 2, "num_attention_heads": 4, "attention_head_dim": 32}
+    unset = {"in_channels": 32, "out_channels": 4, "patch_size": 2, "num_attention_heads": 4, "attention_head_dim": 32}
+    unset |= dict.fromkeys(["cross_attention_dim", "caption_channels", "num_embeds_ada_norm"], 64)
     fixed = {"sample_size": 8, "sample_height": 8, "sample_width": 8, "sample_frames": 1, "max_text_seq_length": 12}
     return {name: x for name, x in unset.items() if fields.get(name, 0) is None} | {
         name: x for name, x in fixed.items() if name in fields
@@ -47,19 +49,22 @@ def _build(name: str, plan: list[Callable[[Fields], Fields]]) -> torch.nn.Module
 
 def builders(name: str, attention: str) -> list[Callable[[], torch.nn.Module]]:
     """Each model has one way to write attention."""
-    return [functools.partial(_build, name, plan) for plan in [[*PLANS[0], _thin], [*PLANS[0], _filled], PLANS[1]]]
+    return [
+        functools.partial(_build, name, plan)
+        for plan in [[*PLANS[0], _thin], [*PLANS[0], _filled, _thin], [*PLANS[0], _filled], PLANS[1]]
+    ]
 
 
 def guesses(model: Any) -> Guesses:
     fields, takes = dict(model.config), inspect.signature(model.forward).parameters
-    channels = sizes_named(fields, r"^(in|input|latent|audio|in_visual)_(channels|dim)$") or [3]
+    channels = sizes_named(fields, r"^(in|input|latent|audio|in_visual)_(channels|dim)$")
     layouts = [lambda c: (2, c, 8, 8), lambda c: (2, c, 1, 8, 8), lambda c: (2, 16, c), lambda c: (2, 1, c, 8, 8)]
     layouts += [lambda c: (1, c, 32, 32), lambda c: (1, c, 5, 32, 32), lambda c: (2, c, 64), lambda c: (1, c, 4096)]
     layouts += [lambda c: (1, c, 9, 32, 32)]
     # What the first layer of each part takes is the width of some input.
     layers = ([x for x in part.modules() if isinstance(x, torch.nn.Linear)] for part in model.children())
     widths = list(dict.fromkeys([*sizes_named(fields, _TEXT), *(x[0].in_features for x in layers if x)]))
-    latents = [torch.randn(layout(c)) for c in channels[:2] for layout in layouts] + [
+    latents = [torch.randn(layout(c)) for c in [*channels[:2], 3] for layout in layouts] + [
         torch.randn(2, 16, x) for x in widths
     ]
     texts = [torch.randn(2, 12, x) for x in widths]
@@ -78,9 +83,14 @@ def guesses(model: Any) -> Guesses:
         "img_ids": [torch.rand(16, axes), torch.rand(2, 16, axes)],
         "txt_ids": [torch.rand(12, axes), torch.rand(2, 12, axes)],
         "img_shapes": [[[(1, 4, 4)]] * 2],
+        "position_ids": [torch.rand(28, axes), torch.rand(2, 28, axes)],
         "padding_mask": [None, torch.zeros(1, 1, 8, 8)],
     }
     grid = {"num_frames": [1], "height width": [4]} if "height" in takes else {}
     known = {name: values for names, values in (found | grid).items() for name in names.split()}
     others = [name for name, x in takes.items() if x.default is x.empty and name not in known]
-    return known | {name: [mask] if "mask" in name else [*texts, *pooled, step, *latents[:3]] for name in others}
+    anything = [*texts, *pooled, step, *latents[:3]]
+    known |= {name: [mask] if "mask" in name else anything for name in others}
+    # Some arguments have a default of None and are needed all the same.
+    optional = [name for name, x in takes.items() if x.default is None and name not in known]
+    return known | {name: [None, *anything] for name in optional if re.search("hidden_states|embed", name)}
