@@ -12,10 +12,12 @@ class Backward : QueryBlock {
       : QueryBlock(p, p.takes_pairs() && grad.out.has_pairs(p.value_size)), grad_(grad), items_(p),
         key_sums_(p, grad.key, p.key_size), value_sums_(p, grad.value, p.value_size), few_(p, grad), hidden_(p),
         wide_keys_(p.key, paired() ? p.keys : 1, p.key_size), key_width_(round_up(p.key_size, kPanel)),
-        value_width_(round_up(p.value_size, kPanel)), grad_outs_(kBlock * p.value_size),
-        grad_queries_(kBlock * p.key_size), query_rows_(kBlock * key_width_), grad_out_rows_(kBlock * value_width_),
-        slopes_(kStep * kPanel), grad_weights_(kStep * kPanel), weights_(kStep * kBlock), grad_scores_(kStep * kBlock),
-        step_sums_(kStep * std::max(key_width_, value_width_)) {}
+        value_width_(round_up(p.value_size, kPanel)), grad_outs_(kBlock * value_width_),
+        grad_queries_(kBlock * key_width_), query_rows_(kBlock * key_width_), grad_out_rows_(kBlock * value_width_),
+        slopes_(kStep * kPanel), grad_weights_((kStep + kLanes) * kPanel), weights_(kStep * kBlock), grad_scores_(kStep * kBlock),
+        step_sums_(kStep * std::max(key_width_, value_width_)), outs_(kBlock * p.value_size) {
+    if (in_rows_) std::fill_n(+grad_weights_, (p.keys + kLanes) * kPanel, 0.f);
+  }
 
   // All items of one key head for which `takes` holds.
   template <class Takes>
@@ -24,7 +26,7 @@ class Backward : QueryBlock {
     for (int64_t item = 0; item < items_.per_kv_head(); ++item) {
       if (!takes(item)) continue;
       const Rows rows = items_.rows(p_, b, kv_head, item);
-      are_few(rows.queries) ? few_.run(rows, owned, key_sums_, value_sums_) : run_block(rows, owned);
+      p_.are_few(rows.queries) ? few_.run(rows, owned, key_sums_, value_sums_) : run_block(rows, owned);
     }
     key_sums_.finish(), value_sums_.finish();
   }
@@ -32,16 +34,15 @@ class Backward : QueryBlock {
  private:
   void run_block(const Rows& rows, const Owned& owned) {
     const int64_t b = rows.b, h = rows.first_head, block = rows.first_query / kBlock;
-    const int tail = in_tail(rows.queries);
+    const int tail = p_.in_tail(rows.queries);
     if (tail) few_.run({b, h, rows.first_query + rows.queries - tail, 1, tail}, owned, key_sums_, value_sums_);
     start(b, h, block, rows.queries - tail);
     wide_keys_.turn_to(b, p_.kv_head(h));
     const Mode mode = read_rows(owned);
-    std::fill_n(+grad_queries_, panels_ * kPanel * p_.key_size, 0.f);
-    for (KeyWalk walk(p_, mode, b, h, block, low_bits(rows_), owned.keys); walk.next();) {
-      const float* keys = keys_.of(walk);
-      const float* values = values_.of(walk);
-      const float* wide_keys = paired() ? wide_keys_.of(walk) : keys;
+    clear_sums(grad_queries_, p_.key_size);
+    for (KeyWalk walk = this->walk(mode, owned.keys); walk.next();) {
+      const Step keys = step_of(walk, keys_, key_rows_), values = step_of(walk, values_, value_rows_);
+      const Step wide_keys = paired() ? step_of(walk, wide_keys_, key_rows_) : keys;
       for (int panel = 0; panel < panels_; ++panel) differentiate_panel(walk, mode, panel, keys, wide_keys, values);
       add_to_keys(walk, weights_, grad_out_rows_, p_.value_size, value_sums_.floats());
       add_to_keys(walk, grad_scores_, query_rows_, p_.key_size, key_sums_.floats());
@@ -52,20 +53,18 @@ class Backward : QueryBlock {
   }
 
   Mode read_rows(const Owned& owned) {
-    lay_across_lanes(in_words(grad_.out), p_.value_size >> paired(), 1.f, grad_outs_);
+    read_operand(grad_.out, p_.value_size, 1.f, grad_outs_);
     hidden_.start(b_, h_, block_);
     Mode mode = Mode::kVisible;
     for (float* statistic : {row_max_, row_log_sum_, row_dot_}) std::fill_n(statistic + rows_, kBlock - rows_, 0.f);
+    auto read = [&](const Strided& from, int64_t size, float* to, int64_t width, float factor, int64_t ahead) {
+      from.read_rows(from.offset(b_, h_, first_row_), rows_, size, to, width, factor, ahead);
+    };
+    read(p_.query, p_.key_size, query_rows_, key_width_, p_.scale, 0);
+    read(grad_.out, p_.value_size, grad_out_rows_, value_width_, 1.f, 0);
+    read(p_.out, p_.value_size, outs_, p_.value_size, 1.f, in_rows_ ? to_next_rows(p_.out) : 0);
     for (int i = 0; i < rows_; ++i) {
-      const int64_t row = first_row_ + i;
-      float* query = query_rows_ + i * key_width_;
-      float* grad_out = grad_out_rows_ + i * value_width_;
-      p_.query.read(p_.query.offset(b_, h_, row), p_.key_size, query);
-      std::fill(query + p_.key_size, query + key_width_, 0.f);
-      for (int64_t d = 0; d < key_width_; d += kLanes) store(query + d, load(query + d) * p_.scale);
-      grad_.out.read(grad_.out.offset(b_, h_, row), p_.value_size, grad_out);
-      std::fill(grad_out + p_.value_size, grad_out + value_width_, 0.f);
-      const RowFacts facts(p_, grad_, owned, hidden_, b_, h_, row, grad_out, spare_);
+      const RowFacts facts(p_, grad_, owned, hidden_, b_, h_, first_row_ + i, grad_out_rows_ + i * value_width_, outs_ + i * p_.value_size);
       row_max_[i] = facts.max, row_log_sum_[i] = facts.log_sum, row_dot_[i] = facts.dot;
       if (facts.as_written) mode = Mode::kAsWritten;
     }
@@ -73,8 +72,8 @@ class Backward : QueryBlock {
   }
 
   // Fills the panel's columns of weights_ and grad_scores_, and adds its share of the query's gradient.
-  void differentiate_panel(const KeyWalk& walk, Mode mode, int panel, const float* keys, const float* wide_keys,
-                           const float* values) {
+  void differentiate_panel(const KeyWalk& walk, Mode mode, int panel, const Step& keys, const Step& wide_keys,
+                           const Step& values) {
     const Span span = span_of(walk, mode, panel);
     const Panel weights{weights_ + panel * kPanel, kBlock}, grad_scores{grad_scores_ + panel * kPanel, kBlock};
     for (int k = 0; k < walk.count; ++k) {
@@ -86,40 +85,35 @@ class Backward : QueryBlock {
     raw_scores(keys, span, panel);
     for (int i = 0; p_.softcap && i < span.count * kPanel; i += kLanes) store(slopes_ + i, slope_of_cap(p_, load(scores_ + i)));
     mask_scores(walk, mode, span, panel);
-    const int64_t words = p_.value_size >> paired();
-    const Scalars rows{values + span.first * words, words, 1};
-    if (paired()) {
-      multiply_pairs(p_.matrix_unit, rows, panel_of(grad_outs_, words, panel), {grad_weights_}, span.count, words, 1.f);
-    } else {
-      multiply(rows, panel_of(grad_outs_, words, panel), {grad_weights_}, span.count, words);
-    }
+    products(values, span, panel, grad_outs_, p_.value_size, 1.f, grad_weights_);
     if (p_.dropout || p_.softcap || grad_.bias) {
-      through_softmax<true>(walk, mode, span, panel, weights.from(span.first), grad_scores.from(span.first));
+      through_softmax<true, kPanelVecs>(walk, mode, span, panel, weights.from(span.first), grad_scores.from(span.first));
     } else {
-      through_softmax<false>(walk, mode, span, panel, weights.from(span.first), grad_scores.from(span.first));
+      with_vectors(panel, [&]<int Vecs>() {
+        through_softmax<false, Vecs>(walk, mode, span, panel, weights.from(span.first), grad_scores.from(span.first));
+      });
     }
-    multiply_add({wide_keys + span.first * p_.key_size, 1, p_.key_size}, grad_scores.from(span.first),
-                 panel_of(grad_queries_, p_.key_size, panel), p_.key_size, span.count);
+    weighted_sums<kBlock>(wide_keys, span, panel, grad_scores.row(span.first), p_.key_size, nullptr, grad_queries_);
   }
 
-  template <bool Extras>
+  template <bool Extras, int Vecs>
   void through_softmax(const KeyWalk& walk, Mode mode, Span span, int panel, Panel weights, Panel grad_scores) {
     const Dropout dropout(p_, b_, h_);
     const bool as_written = mode == Mode::kAsWritten;
     const bool cuts_hidden = span.hides && !(as_written && p_.hidden_adds_score);
     const float *const scores = scores_, *const grad_weights = grad_weights_;
     const int first_row = panel * kPanel;
-    each_chunk(span.count, [&]<int N>(int first) __attribute__((always_inline)) {
+    each_chunk<Vecs>(span.count, [&]<int N>(int first) __attribute__((always_inline)) {
       Vec chunk[N];
       ATTNPASS_UNROLL
       for (int n = 0; n < N; ++n) {
-        const int row = first_row + n % kPanelVecs * kLanes;
-        chunk[n] = load(scores + first * kPanel + n * kLanes) - load(row_max_ + row) - load(row_log_sum_ + row);
+        const int row = first_row + n % Vecs * kLanes;
+        chunk[n] = load(scores + in_panel<Vecs>(first, n)) - load(row_max_ + row) - load(row_log_sum_ + row);
       }
       exp_nonpositive(chunk);
       ATTNPASS_UNROLL
       for (int n = 0; n < N; ++n) {
-        const int k = first + n / kPanelVecs, v = n % kPanelVecs, lane = v * kLanes, i = k * kPanel + lane;
+        const int k = first + n / Vecs, v = n % Vecs, lane = v * kLanes, i = k * kPanel + lane;
         const int32_t key = walk.keys[span.first + k];
         const Vec kept = Extras && p_.dropout ? dropout_factor(dropout, key, panel, v) : splat(1.f);
         Vec grad = chunk[n] * (load(grad_weights + i) * kept - load(row_dot_ + first_row + lane));
@@ -163,7 +157,7 @@ class Backward : QueryBlock {
   HiddenKeys hidden_;
   PackedRows wide_keys_;  // for Q's gradient, while keys_ holds pairs
   int64_t key_width_, value_width_;
-  Scratch grad_outs_, grad_queries_, query_rows_, grad_out_rows_, slopes_, grad_weights_, weights_, grad_scores_, step_sums_;
+  Scratch grad_outs_, grad_queries_, query_rows_, grad_out_rows_, slopes_, grad_weights_, weights_, grad_scores_, step_sums_, outs_;
   float row_max_[kBlock], row_log_sum_[kBlock], row_dot_[kBlock];
 };
 

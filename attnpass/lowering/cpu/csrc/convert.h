@@ -13,13 +13,15 @@ typedef uint16_t ShortVec __attribute__((vector_size(2 * kLanes)));
 ATTNPASS_INLINE Vec widen(const float* from) { return load(from); }
 ATTNPASS_INLINE void narrow(float* to, Vec x) { store(to, x); }
 
+// No portable spelling of this is one instruction in every release of GCC.
 ATTNPASS_INLINE Vec widen(const c10::BFloat16* from) {
-  UintVec bits{};
-  // GCC makes one instruction of this loop, and four of __builtin_convertvector.
-  const ShortVec shorts = load<ShortVec>(from);
-  ATTNPASS_UNROLL
-  for (int lane = 0; lane < kLanes; ++lane) bits[lane] = shorts[lane];
-  return (Vec)(bits << 16);
+#if defined(__AVX512F__) && ATTNPASS_LANES == 16
+  return (Vec)((UintVec)_mm512_cvtepu16_epi32(load<__m256i>(from)) << 16);
+#elif defined(__AVX2__) && ATTNPASS_LANES == 8
+  return (Vec)((UintVec)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16);
+#else
+  return (Vec)(__builtin_convertvector(load<ShortVec>(from), UintVec) << 16);
+#endif
 }
 
 // Rounds to nearest, and ties to even.

@@ -29,7 +29,7 @@ class RowResults {
     for (int row = 0; row < rows.count(); ++row, shares += floats_per_row(p_)) {
       RowState& state = few_.states[row] = {-kInf, 0.f};
       float* const total = few_.total(row);
-      std::fill_n(total, p_.value_size, 0.f);
+      std::fill_n(total, round_up(p_.value_size, kLanes), 0.f);
       for (int64_t share = 0; share < count; ++share) state.max = std::max(state.max, shares[share * stride]);
       for (const float* part = shares; part < shares + count * stride; part += stride) {
         const float factor = part[0] == state.max ? 1.f : exp_nonpositive(splat(part[0] - state.max))[0];
@@ -50,7 +50,7 @@ class RowResults {
   void finish(int64_t b, int64_t h, int64_t row, RowState state) {
     const int64_t at = p_.row_max.offset(b, h, row);
     *p_.row_max.floats(at) = state.max;
-    *p_.row_log_sum.floats(at) = state.sum == 0.f ? 0.f : std::log(state.sum);
+    *p_.row_log_sum.floats(at) = log_of_sum(splat(state.sum))[0];
     if (state.sum == 0.f) p_.out.fill(p_.out.offset(b, h, row), p_.value_size, p_.empty_is_nan ? kNaN : 0.f);
   }
 
@@ -68,7 +68,7 @@ class RowResults {
         write_uniform(rows.b, rows.head(row), rows.query(row));
       } else if (verdict != Verdict::kSettled) {
         as_written |= Word{1} << row;
-      } else if (rows.queries > 1 && p_.plan && has_nan(few_.total(row))) {
+      } else if (rows.queries > 1 && p_.plan && has_nan(few_.total(row), round_up(p_.value_size, kLanes))) {
         suspect |= Word{1} << row;  // it may have come from a row of V that only a neighbour sees
       } else {
         write(rows, row);
@@ -77,12 +77,6 @@ class RowResults {
     if (as_written) few_.attend(Mode::kAsWritten, rows);
     for (; as_written; as_written &= as_written - 1) write(rows, std::countr_zero(as_written));
     for (; suspect; suspect &= suspect - 1) run(rows.only(std::countr_zero(suspect)));
-  }
-
-  bool has_nan(const float* total) const {
-    int found = 0;
-    for (int64_t d = 0; d < p_.value_size; ++d) found |= total[d] != total[d];
-    return found;
   }
 
   void write(const Rows& rows, int row) {
@@ -98,19 +92,19 @@ class Forward : QueryBlock, public RowResults {
 
  public:
   explicit Forward(const Problem& p)
-      : QueryBlock(p, p.takes_pairs()), RowResults(p), totals_(kBlock * p.value_size),
+      : QueryBlock(p, p.takes_pairs()), RowResults(p), totals_(kBlock * round_up(p.value_size, kLanes)),
         value_pairs_(paired() ? kStep * p.value_size : 0) {}
 
   void run_item(const Rows& rows) {
-    if (are_few(rows.queries)) return run(rows);
+    if (p_.are_few(rows.queries)) return run(rows);
     const int64_t b = rows.b, h = rows.first_head, block = rows.first_query / kBlock;
-    const int tail = in_tail(rows.queries);
+    const int tail = p_.in_tail(rows.queries);
     if (tail) run({b, h, rows.first_query + rows.queries - tail, 1, tail});
     hidden_.start(b, h, block);
     start(b, h, block, rows.queries - tail);
     attend(Mode::kVisible);
     Word uniform = 0;
-    for (int row = 0; row < rows_; ++row) {
+    for (int row = 0; hidden_.may_count() && row < rows_; ++row) {
       const Verdict verdict = hidden_.judge(h, first_row_ + row, row_max_[row]);
       if (verdict == Verdict::kUniform && row_sum_[row] == 0.f) uniform |= Word{1} << row;
       if (verdict != Verdict::kAsWritten) continue;
@@ -118,18 +112,23 @@ class Forward : QueryBlock, public RowResults {
       uniform = 0;
       break;
     }
-    float factors[kBlock];
-    for (int row = 0; row < kBlock; ++row) factors[row] = row_sum_[row] == 0.f ? 0.f : 1.f / row_sum_[row];
-    const Word with_nan = write_rows(totals_, p_.value_size, p_.out, factors);
+    float factors[kBlock], log_sums[kBlock];
+    for (int row = 0; row < rows_; row += kLanes) {
+      const Vec sums = load(row_sum_ + row);
+      store(factors + row, sums == 0.f ? Vec{} : 1.f / sums), store(log_sums + row, log_of_sum(sums));
+    }
+    std::fill(factors + round_up(rows_, kLanes), factors + panels_ * kPanel, 0.f);
     // A NaN may have come from a row of V that only a neighbour sees, through a weight of zero.
-    const Word suspect = p_.plan ? with_nan : 0;
+    const Word suspect = write_rows(totals_, p_.value_size, p_.out, factors, bool(p_.plan));
+    std::copy_n(row_max_, rows_, p_.row_max.floats(p_.row_max.offset(b, h, first_row_)));
+    std::copy_n(log_sums, rows_, p_.row_log_sum.floats(p_.row_max.offset(b, h, first_row_)));
     for (int row = 0; row < rows_; ++row) {
       if (uniform >> row & 1) {
         write_uniform(b, h, first_row_ + row);
       } else if (suspect >> row & 1) {
         run(rows.only(row));
-      } else {
-        finish(b, h, first_row_ + row, {row_max_[row], row_sum_[row]});
+      } else if (row_sum_[row] == 0.f) {
+        finish(b, h, first_row_ + row, {row_max_[row], 0.f});
       }
     }
   }
@@ -137,31 +136,32 @@ class Forward : QueryBlock, public RowResults {
  private:
   void attend(Mode mode) {
     const int64_t size = p_.value_size;
-    std::fill_n(+totals_, panels_ * kPanel * size, 0.f);
-    for (int row = 0; row < kBlock; ++row) {
-      const RowState state = RowState::before_keys(row < rows_ ? p_.sink(b_, h_, first_row_ + row) : -kInf);
+    clear_sums(totals_, size);
+    std::fill_n(row_max_, kBlock, -kInf), std::fill_n(row_sum_, kBlock, 0.f);
+    for (int row = 0; p_.sinks && row < rows_; ++row) {
+      const RowState state = RowState::before_keys(p_.sink(b_, h_, first_row_ + row));
       row_max_[row] = state.max, row_sum_[row] = state.sum;
     }
-    for (KeyWalk walk(p_, mode, b_, h_, block_, low_bits(rows_)); walk.next();) {
-      const float* keys = keys_.of(walk);
-      const float* values = values_.of(walk);
-      if (paired()) join_values(values, walk.count);
+    for (KeyWalk walk = this->walk(mode); walk.next();) {
+      const Step keys = step_of(walk, keys_, key_rows_), values = step_of(walk, values_, value_rows_);
+      if (paired()) join_values(values.packed, walk.count);
       for (int panel = 0; panel < panels_; ++panel) {
         const Span span = span_of(walk, mode, panel);
         if (!span.count) continue;
         raw_scores(keys, span, panel);
         mask_scores(walk, mode, span, panel);
         float carry[kPanel];
-        softmax_step(scores_, span.count, row_max_ + panel * kPanel, row_sum_ + panel * kPanel, carry);
+        with_vectors(panel, [&]<int Vecs>() {
+          softmax_step<Vecs>(scores_, span.count, row_max_ + panel * kPanel, row_sum_ + panel * kPanel, carry);
+        });
         if (p_.dropout) drop_weights(walk, span, panel);
-        const Panel totals = panel_of(totals_, size, panel);
         if (paired()) {
           Pairs::round_rows(scores_, span.count, kPanel);
           const Scalars columns = p_.matrix_unit ? Scalars{value_pairs_ + (kStep / 2 * size + span.first / 2), kStep / 2, 1}
                                                  : Scalars{value_pairs_ + span.first / 2 * size, 1, size};
-          multiply_pairs(p_.matrix_unit, columns, {scores_}, totals, size, ceil_div(span.count, 2), 1.f, carry);
+          multiply_pairs(p_.matrix_unit, columns, {scores_}, panel_of(totals_, size, panel), size, ceil_div(span.count, 2), 1.f, carry);
         } else {
-          multiply_add({values + span.first * size, 1, size}, {scores_}, totals, size, span.count, carry);
+          weighted_sums<kPanel>(values, span, panel, scores_, size, carry, totals_);
         }
       }
     }
@@ -177,7 +177,7 @@ class Forward : QueryBlock, public RowResults {
   void drop_weights(const KeyWalk& walk, Span span, int panel) {
     const Dropout dropout(p_, b_, h_);
     for (int k = 0; k < span.count; ++k) {
-      for (int v = 0; v < kPanelVecs; ++v) {
+      for (int v = 0; v * kLanes < rows_in(panel); ++v) {
         float* weights = scores_ + k * kPanel + v * kLanes;
         store(weights, load(weights) * dropout_factor(dropout, walk.keys[span.first + k], panel, v));
       }

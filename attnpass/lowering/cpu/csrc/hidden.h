@@ -25,6 +25,8 @@ class HiddenKeys {
     highest_fill_ = !fills_ ? -kInf : p_.fill + (p_.hidden_adds_bias ? bias_.strong_reach : 0.f);
   }
 
+  bool may_count() const { return std::max(highest_fill_, bias_.faint_max) != -kInf; }
+
   // `row_max` is the row's largest visible score. `h` shares its keys and its mask with the head given to start().
   Verdict judge(int64_t h, int64_t row, float row_max) {
     const float highest = std::max(highest_fill_, bias_.faint_max);

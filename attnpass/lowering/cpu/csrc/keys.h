@@ -17,44 +17,53 @@ struct KeyShare {
   bool has(int64_t key) const { return count == 1 || key / kRun % count == index; }
 };
 
+// The last tile that a thread evaluated. A short sequence has but one, which all heads may share.
+struct LastTile {
+  const uint8_t* state = nullptr;  // in the plan, where each distinct tile has its own
+  Mode mode;
+  Word words[kBlock];
+};
+
 class KeyWalk {
  public:
   // `rows` has a bit for each query of the block that is wanted.
-  KeyWalk(const Problem& p, Mode mode, int64_t b, int64_t h, int64_t block, Word rows, KeyShare share = {})
-      : p_(p), mode_(mode), b_(b), h_(h), block_(block), rows_(rows), share_(share),
+  KeyWalk(const Problem& p, Mode mode, int64_t b, int64_t h, int64_t block, Word rows, LastTile& last,
+          KeyShare share = {}, int step = kStep)
+      : p_(p), mode_(mode), b_(b), h_(h), block_(block), rows_(rows), share_(share), step_(step), last_(last),
         tiles_(p.plan ? p.plan.tiles(b, h, block) : nullptr) {}
 
   // Gathers the next step's keys; false once there are none.
   bool next() {
     int taken = 0;
     all_full = true;
-    while (taken < kStep && (position_ < tile_keys_ || open_next_tile())) {
+    while (taken < step_ && (position_ < tile_keys_ || open_next_tile())) {
       int position = position_;
       if (tile_is_full_) {
-        const int run = std::min(tile_keys_ - position, kStep - taken), first = tile_start_ + position;
+        const int run = std::min(tile_keys_ - position, step_ - taken), first = tile_start_ + position;
         for (int k = 0; k < run; ++k) keys[taken + k] = first + k, words[taken + k] = ~Word{0};
         taken += run, position_ += run;
         continue;
       }
       all_full = false;
-      for (; position < tile_keys_ && taken < kStep; ++position) {
+      for (; position < tile_keys_ && taken < step_; ++position) {
         keys[taken] = tile_start_ + position;
-        words[taken] = tile_words_[position];
-        taken += mode_ == Mode::kAsWritten || (tile_words_[position] & rows_);
+        words[taken] = last_.words[position];
+        taken += mode_ == Mode::kAsWritten || (last_.words[position] & rows_);
       }
       position_ = position;
     }
     count = taken;
-    for (; taken % kLanes; ++taken) keys[taken] = keys[count - 1], words[taken] = 0;  // whole vectors can be read
-    return count > 0;
+    if (!count) return false;
+    std::fill_n(keys + count, kLanes, keys[count - 1]), std::fill_n(words + count, kLanes, 0);  // whole vectors can be read
+    return true;
   }
 
   bool adjacent() const { return keys[count - 1] - keys[0] == count - 1; }
 
   int count = 0;
   bool all_full = false;  // every query sees every key of the step
-  int32_t keys[kStep];
-  Word words[kStep];
+  int32_t keys[kStep + kLanes];
+  Word words[kStep + kLanes];
 
  private:
   bool open_next_tile() {
@@ -67,11 +76,12 @@ class KeyWalk {
     position_ = 0;
     tile_keys_ = std::min<int64_t>(kBlock, p_.keys - tile_start_);
     tile_is_full_ = state == kFull;
-    if (tile_is_full_) return true;
+    if (tile_is_full_ || (last_.state == tiles_ + tile_start_ / kBlock && last_.mode == mode_)) return true;
+    last_.state = tiles_ + tile_start_ / kBlock, last_.mode = mode_;
     if (mode_ == Mode::kVisible) {
-      p_.plan.visible(b_, h_, block_, tile_start_, tile_keys_, tile_words_);
+      p_.plan.visible(b_, h_, block_, tile_start_, tile_keys_, last_.words);
     } else {
-      p_.plan.kept(b_, h_, block_, tile_start_, tile_keys_, tile_words_);
+      p_.plan.kept(b_, h_, block_, tile_start_, tile_keys_, last_.words);
     }
     return true;
   }
@@ -81,11 +91,12 @@ class KeyWalk {
   int64_t b_, h_, block_;
   Word rows_;
   KeyShare share_;
+  int step_;
+  LastTile& last_;
   const uint8_t* tiles_;
   int64_t tile_start_ = -kBlock;
   int position_ = 0, tile_keys_ = 0;
   bool tile_is_full_ = false;
-  Word tile_words_[kBlock];
 };
 
 }  // namespace attnpass

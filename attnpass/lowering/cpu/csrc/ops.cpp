@@ -104,8 +104,8 @@ std::tuple<Tensor, Tensor, Tensor> attend(const Tensor& query, const Tensor& key
   std::vector<std::atomic<int64_t>> done(shares > 1 ? count : 0);
   run_tasks(count * shares, cost_of(p), [&] {
     return [&, forward = Forward(p), lease = MatrixUnitLease{!!p.matrix_unit}](int64_t task) mutable {
-      const int64_t item = task / shares, owner = item / items.per_kv_head();
-      const Rows rows = items.rows(p, owner / p.kv_heads, owner % p.kv_heads, item % items.per_kv_head());
+      const int64_t item = task / shares;
+      const Rows rows = items.in_forward(p, item);
       if (shares == 1) return forward.run_item(rows);
       forward.run(rows, {task % shares, shares}, partial + task * floats);
       if (++done[item] == shares) forward.join(rows, partial + item * shares * floats, shares, floats);

@@ -97,6 +97,14 @@ class Plan {
     return summary;
   }
 
+  // A bias may differ between heads, if that is all there is and it hides nothing.
+  bool is_alike_in_all_heads() const {
+    if (header().tiles.heads == 1) return true;
+    const auto* first = reinterpret_cast<const BiasSummary*>(values(header().summary, 0, 0));
+    const auto* last = reinterpret_cast<const BiasSummary*>(values(header().summary, 0, 0) + header().summary.size());
+    return !header().instructions && std::all_of(first, last, [](BiasSummary x) { return x.faint_min == kInf; });
+  }
+
   // The words of one tile by the program alone.
   void kept(int64_t b, int64_t h, int64_t block, int64_t first_key, int count, Word* words) const {
     Word stack[kMaxDepth][kBlock];

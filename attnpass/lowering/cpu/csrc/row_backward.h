@@ -25,7 +25,7 @@ struct Owned {
 class KeySums {
  public:
   KeySums(const Problem& p, const Strided& result, int64_t size)
-      : p_(p), result_(result), size_(size), is_one_visit_(Items(p).per_kv_head() == 1 && are_few(p.queries)),
+      : p_(p), result_(result), size_(size), is_one_visit_(Items(p).per_kv_head() == 1 && p.are_few(p.queries)),
         is_staged_(!is_one_visit_ && result.dtype != Dtype::kFloat32), staged_(is_staged_ ? p.keys * size : 0) {}
 
   void start(const Owned& owned, int64_t kv_head) {
@@ -72,14 +72,16 @@ struct RowFacts {
   bool as_written;
 
   RowFacts(const Problem& p, const Gradients& grad, const Owned& owned, HiddenKeys& hidden, int64_t b, int64_t h,
-           int64_t row, const float* grad_out, float* spare) {
+           int64_t row, const float* grad_out, const float* out) {
     typedef double WideVec __attribute__((vector_size(32)));
     const int64_t at = p.row_max.offset(b, h, row);
-    const float* out = p.out.row(p.out.offset(b, h, row), p.value_size, spare);
-    WideVec sums{};
+    WideVec sums[2] = {};
     int64_t d = 0;
-    for (; d + 4 <= p.value_size; d += 4) sums += __builtin_convertvector(load<Quad>(grad_out + d) * load<Quad>(out + d), WideVec);
-    double total = (sums[0] + sums[1]) + (sums[2] + sums[3]) - (grad.log_sum_exp ? *grad.log_sum_exp.floats(at) : 0.f);
+    for (; d + 8 <= p.value_size; d += 8) {
+      for (int i = 0; i < 2; ++i) sums[i] += __builtin_convertvector(load<Quad>(grad_out + d + 4 * i) * load<Quad>(out + d + 4 * i), WideVec);
+    }
+    sums[0] += sums[1];
+    double total = (sums[0][0] + sums[0][1]) + (sums[0][2] + sums[0][3]) - (grad.log_sum_exp ? *grad.log_sum_exp.floats(at) : 0.f);
     for (; d < p.value_size; ++d) total += grad_out[d] * out[d];
     dot = total, max = *p.row_max.floats(at), log_sum = *p.row_log_sum.floats(at);
     if (owned.keys.index == 0) *grad.row_dot.floats(at) = dot;
@@ -92,7 +94,7 @@ class RowBackward : RowScores {
  public:
   RowBackward(const Problem& p, const Gradients& grad)
       : RowScores(p), grad_(grad), hidden_(p), grad_outs_(kMostRows * value_width_), grad_queries_(kMostRows * key_width_),
-        grad_scores_(kMostRows * kStep) {}
+        grad_scores_(kMostRows * kStep), spare_(p.value_size) {}
 
   void run(const Rows& rows, const Owned& owned, const KeySums& key_sums, const KeySums& value_sums) {
     start(rows);
@@ -101,18 +103,22 @@ class RowBackward : RowScores {
     Mode mode = Mode::kVisible;
     hidden_.start(rows.b, rows.first_head, rows.first_query / kBlock);
     for (int row = 0; row < count; ++row) {
-      const RowFacts facts(p_, grad_, owned, hidden_, rows.b, rows.head(row), rows.query(row), grad_outs_ + row * value_width_, spare_);
+      const RowFacts facts(p_, grad_, owned, hidden_, rows.b, rows.head(row), rows.query(row), grad_outs_ + row * value_width_,
+                           p_.out.row(rows.offset(p_.out, row), p_.value_size, spare_));
       row_max_[row] = facts.max, row_log_sum_[row] = facts.log_sum, row_dot_[row] = facts.dot;
       if (facts.as_written) mode = Mode::kAsWritten;
     }
     std::fill_n(+grad_queries_, count * key_width_, 0.f);
     for (KeyWalk keys = walk(mode, owned.keys); keys.next();) {
       raw_scores(keys);
-      with_visited(p_.value, value_head_, p_.value_size, keys, spare_,
-                   [&](auto values) { dot_products(grad_outs_, count, value_width_, values, grad_scores_); });
+      values_.take(keys);
+      values_.visit(0, keys.count,
+                    [&](auto values) { dot_products<ByRow>(grad_outs_, count, value_width_, values, grad_scores_); });
       for (int row = 0; row < count; ++row) through_softmax(keys, mode, row);
-      with_visited(p_.key, key_head_, p_.key_size, keys, spare_,
-                   [&](auto visited) { add_weighted(grad_scores_, count, key_width_, visited, nullptr, grad_queries_); });
+      keys_.visit(0, keys.count, [&](auto visited) {
+        visited.ahead = 0;
+        add_weighted<ByRow>(grad_scores_, count, key_width_, visited, kOnes.data(), grad_queries_);
+      });
       value_sums.add(scores_, grad_outs_, count, keys), key_sums.add(grad_scores_, queries_, count, keys);
     }
     for (int row = 0; row < count; ++row) {
@@ -148,7 +154,7 @@ class RowBackward : RowScores {
 
   const Gradients& grad_;
   HiddenKeys hidden_;
-  Scratch grad_outs_, grad_queries_, grad_scores_;
+  Scratch grad_outs_, grad_queries_, grad_scores_, spare_;
   float row_max_[kMostRows], row_log_sum_[kMostRows], row_dot_[kMostRows];
 };
 

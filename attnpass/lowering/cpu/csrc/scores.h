@@ -21,9 +21,18 @@ struct Problem {
   uint64_t seed;
   MatrixUnit matrix_unit;
 
+  // So few that laying the queries across the lanes, and the output back, would take longer than the products.
+  bool has_few_keys() const { return keys <= 40; }
+
+  // Whether so many queries would leave a third of a panel empty. With few keys, empty lanes cost little.
+  bool are_few(int64_t count) const { return has_few_keys() ? count < 4 : 3 * count < 2 * kPanel; }
+
+  // The last queries of a block, if they would leave most of a panel empty.
+  int in_tail(int count) const { return !has_few_keys() && 2 * (count % kPanel) <= kPanel ? count % kPanel : 0; }
+
   // Pairs round the weights, which only an output that is rounded as well can afford.
   bool takes_pairs() const {
-    return (Pairs::kUsed || matrix_unit) && out.dtype == Dtype::kBFloat16 && query.has_pairs(key_size) &&
+    return (Pairs::kUsed || matrix_unit) && !has_few_keys() && out.dtype == Dtype::kBFloat16 && query.has_pairs(key_size) &&
            key.has_pairs(key_size) && value.has_pairs(value_size);
   }
 

@@ -10,7 +10,7 @@ namespace attnpass {
 // An item is one block of queries in one head or, if there are few queries, all of them in some heads of a group.
 struct Items {
   explicit Items(const Problem& p) : blocks(p.blocks()), group(p.heads / p.kv_heads) {
-    if (!are_few(p.queries) || (p.plan && p.plan.header().tiles.heads > 1)) return;
+    if (group == 1 || !p.are_few(p.queries) || (p.plan && !p.plan.is_alike_in_all_heads())) return;
     heads = ceil_div(group, ceil_div(group, kMostRows / std::max<int64_t>(p.queries, 1)));
   }
 
@@ -20,6 +20,16 @@ struct Items {
   Rows rows(const Problem& p, int64_t b, int64_t kv_head, int64_t item) const {
     const int64_t first = item / blocks * heads, query = (blocks - 1 - item % blocks) * kBlock;
     return {b, kv_head * group + first, query, int(std::min(heads, group - first)), int(std::min<int64_t>(kBlock, p.queries - query))};
+  }
+
+  // A thread stays with a head while it has K and V to reuse. With few keys it goes through Q as that lies in memory.
+  Rows in_forward(const Problem& p, int64_t item) const {
+    if (p.has_few_keys() && heads == 1) {
+      const int64_t query = item / p.heads % blocks * kBlock;
+      return {item / p.heads / blocks, item % p.heads, query, 1, int(std::min<int64_t>(kBlock, p.queries - query))};
+    }
+    const int64_t owner = item / per_kv_head();
+    return rows(p, owner / p.kv_heads, owner % p.kv_heads, item % per_kv_head());
   }
 
   int64_t blocks, group, heads = 1;

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -50,6 +51,28 @@ ATTNPASS_INLINE void store(void* to, V x) {
 
 ATTNPASS_INLINE Vec splat(float x) { return x - Vec{}; }
 
+// Calls body(i) for the start of each vector in `count` floats. Rows are short, so the loop itself must be cheap.
+template <class Body>
+ATTNPASS_INLINE void each_vector(int64_t count, Body body) {
+  int64_t i = 0;
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) body(i), body(i + kLanes), body(i + 2 * kLanes), body(i + 3 * kLanes);
+  for (; i < count; i += kLanes) body(i);
+}
+
+// GCC would load a vector again for each use, and then wait for the loads.
+ATTNPASS_INLINE Vec in_register(Vec x) {
+#if defined(__AVX2__) && ATTNPASS_LANES * 32 == (defined(__AVX512F__) ? 512 : 256)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
+// The bytes need not exist.
+ATTNPASS_INLINE void prefetch_bytes(const void* base, int64_t offset, int64_t count) {
+  const intptr_t start = reinterpret_cast<intptr_t>(base) + offset;
+  for (int64_t byte = 0; byte < count; byte += 64) __builtin_prefetch(reinterpret_cast<void*>(start + byte));
+}
+
 // Keeps `best` when `x` is NaN: the NaN reaches the result through its own weight.
 ATTNPASS_INLINE Vec larger(Vec x, Vec best) { return x > best ? x : best; }
 
@@ -82,21 +105,31 @@ ATTNPASS_INLINE V picked(V a, V b) {
 #endif
 }
 
-ATTNPASS_INLINE float sum_lanes(Vec x) {
-  Quad total = {x[0], x[1], x[2], x[3]};
-  ATTNPASS_UNROLL
-  for (int lane = 4; lane < kLanes; lane += 4) total += Quad{x[lane], x[lane + 1], x[lane + 2], x[lane + 3]};
-  return (total[0] + total[2]) + (total[1] + total[3]);
+// Joins each lane with the one kApart away, and so on down to neighbours.
+template <int kApart, class Join, int... kLane>
+ATTNPASS_INLINE float folded(Vec x, Join join, std::integer_sequence<int, kLane...> lanes) {
+  x = join(picked<(kLane ^ kApart)...>(x, x), x);
+  if constexpr (kApart > 1) return folded<kApart / 2>(x, join, lanes);
+  return x[0];
 }
 
-ATTNPASS_INLINE float max_lanes(Vec x) {
-  Quad best = {x[0], x[1], x[2], x[3]};
-  ATTNPASS_UNROLL
-  for (int lane = 4; lane < kLanes; lane += 4) {
-    const Quad next = {x[lane], x[lane + 1], x[lane + 2], x[lane + 3]};
-    best = next > best ? next : best;
-  }
-  return std::max(std::max(best[0], best[2]), std::max(best[1], best[3]));
+constexpr std::make_integer_sequence<int, kLanes> kAllLanes;
+ATTNPASS_INLINE float sum_lanes(Vec x) { return folded<kLanes / 2>(x, [](Vec a, Vec b) { return a + b; }, kAllLanes); }
+ATTNPASS_INLINE float max_lanes(Vec x) { return folded<kLanes / 2>(x, [](Vec a, Vec b) { return larger(a, b); }, kAllLanes); }
+
+// `count` is a multiple of kLanes.
+ATTNPASS_INLINE bool has_nan(const float* x, int64_t count) {
+  Flags found{};
+  each_vector(count, [&](int64_t i) { found |= load(x + i) != load(x + i); });
+  return max_lanes((Vec)(found & 0x3f800000)) != 0.f;
+}
+
+// For a sum of weights, which is at least about 1, or NaN. Zero gives zero.
+ATTNPASS_INLINE Vec log_of_sum(Vec x) {
+  const Flags power = ((Flags)x - 0x3f3504f3) >> 23;  // leaves a factor between the roots of 1/2 and 2
+  const Vec rest = (Vec)((Flags)x - (power << 23)), s = (rest - 1.f) / (rest + 1.f), y = s * s;
+  const Vec series = s * (2.f + y * (2.f / 3 + y * (2.f / 5 + y * (2.f / 7 + y * (2.f / 9)))));
+  return x > 0.f ? series + __builtin_convertvector(power, Vec) * 0.693147181f : x;
 }
 
 // e^x = 2^n 2^r, with an integer n and |r| <= 1/2. Valid for |x| <= 80.

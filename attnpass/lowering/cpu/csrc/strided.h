@@ -41,19 +41,31 @@ struct Strided {
   // The same memory as rows of words, which are copied like floats.
   Strided as_pairs() const { return {data, Dtype::kFloat32, batch_stride / 2, head_stride / 2, row_stride / 2, 1}; }
 
-  ATTNPASS_INLINE void read(int64_t offset, int64_t count, float* __restrict to) const {
-    with_element_type(dtype, [&](auto element) {
-      const auto* __restrict from = static_cast<const decltype(element)*>(data) + offset;
-      int64_t i = 0;
-      for (; column_stride == 1 && i + kLanes <= count; i += kLanes) store(to + i, widen(from + i));
-      for (; i < count; ++i) to[i] = static_cast<float>(from[i * column_stride]);
+  // Copies `rows` rows of `count` numbers to rows `width` apart, and fills those up with zeros. Meanwhile it fetches
+  // the rows that lie `ahead`, unless that is zero.
+  void read_rows(int64_t offset, int64_t rows, int64_t count, float* to, int64_t width, float factor = 1.f, int64_t ahead = 0) const {
+    with_element_type(dtype, [&, *this]<class Element>(Element) {
+      const Element* __restrict from = static_cast<const Element*>(data) + offset;
+      const int64_t whole = column_stride == 1 ? count - count % kLanes : 0;
+      for (float* __restrict row = to; row != to + rows * width; row += width, from += row_stride) {
+        if (ahead) prefetch_bytes(from, ahead * sizeof(Element), count * sizeof(Element));
+        each_vector(whole, [&](int64_t i) { store(row + i, widen(from + i) * factor); });
+        for (int64_t i = whole; i < width; ++i) row[i] = i < count ? static_cast<float>(from[i * column_stride]) * factor : 0.f;
+      }
     });
+  }
+
+  ATTNPASS_INLINE void read(int64_t offset, int64_t count, float* __restrict to) const {
+    if (!has_float_rows()) return read_rows(offset, 1, count, to, count);
+    int64_t i = 0;
+    for (const float* from = floats(offset); i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
+    for (; i < count; ++i) to[i] = *floats(offset + i);
   }
 
   // Rows far apart defeat the hardware's prefetcher. The row need not exist.
   ATTNPASS_INLINE void prefetch(int64_t offset, int64_t count) const {
-    const int64_t width = dtype == Dtype::kFloat32 ? 4 : 2, start = reinterpret_cast<intptr_t>(data) + offset * width;
-    for (int64_t byte = 0; byte < count * width; byte += 64) __builtin_prefetch(reinterpret_cast<void*>(start + byte));
+    const int64_t width = dtype == Dtype::kFloat32 ? 4 : 2;
+    prefetch_bytes(data, offset * width, count * width);
   }
 
   // The row in place if it can be, else converted into `spare`.
@@ -69,15 +81,23 @@ struct Strided {
     });
   }
 
-  // Outputs are ours, so their columns are adjacent.
-  void write(int64_t offset, int64_t count, const float* __restrict from, float factor = 1.f) const {
-    with_element_type(dtype, [&](auto element) {
-      using Element = decltype(element);
+  // The inverse, with a factor for each row. Outputs are ours, so their columns are adjacent.
+  void write_rows(int64_t offset, int64_t rows, int64_t count, const float* from, int64_t width, const float* factors,
+                  int64_t ahead = 0) const {
+    with_element_type(dtype, [&, *this]<class Element>(Element) {
       Element* __restrict to = static_cast<Element*>(data) + offset;
-      int64_t i = 0;
-      for (; i + kLanes <= count; i += kLanes) narrow(to + i, load(from + i) * factor);
-      for (; i < count; ++i) to[i] = static_cast<Element>(from[i] * factor);
+      const int64_t whole = count - count % kLanes;
+      for (int64_t i = 0; i < rows; ++i, to += row_stride) {
+        const float *__restrict row = from + i * width, factor = factors[i];
+        if (ahead) prefetch_bytes(to, ahead * sizeof(Element), count * sizeof(Element));
+        each_vector(whole, [&](int64_t d) { narrow(to + d, load(row + d) * factor); });
+        for (int64_t d = whole; d < count; ++d) to[d] = static_cast<Element>(row[d] * factor);
+      }
     });
+  }
+
+  void write(int64_t offset, int64_t count, const float* from, float factor = 1.f) const {
+    write_rows(offset, 1, count, from, count, &factor);
   }
 };
 
