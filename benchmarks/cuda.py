@@ -94,7 +94,6 @@ def case(name, length, size):
     yield
     for (label, step), site in zip(steps.items(), report.sites, strict=True):
         times = on_gpu.milliseconds({rival: functools.partial(step, call) for rival, call in calls.items()})
-        print(name, length, size, label, {k: round(v, 3) for k, v in times.items()}, flush=True)
         ours, stock = times.pop("attnpass"), times.pop("Inductor")
         best = min(times, key=times.get)
         yield {

@@ -62,7 +62,7 @@ def _train(model, backend, inputs):
 
 
 def _generate(model, backend, inputs):
-    """`generate` compiles its decoding step by itself, into device graphs. It keeps one compilation for each model."""
+    """`generate` compiles its decoding step by itself, once for each model, and with a copy of the backend."""
     twin = type(model).from_pretrained(None, config=model.config, state_dict=model.state_dict(), device_map=DEVICE)
     settings = {"max_new_tokens": 64, "min_new_tokens": 64, "do_sample": False, "pad_token_id": 0}
     if backend is not None:

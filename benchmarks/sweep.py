@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import torch
 from tabulate import tabulate
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from tqdm import tqdm
 
@@ -81,6 +82,13 @@ class Shape:
     def attend(self, q, k, v, bias):
         return sdpa(q, k, v, bias, 0.1 * (self.extra == "dropout"), self.extra == "causal", enable_gqa=self.group > 1)
 
+    def by_flex(self, bias):
+        causal = self.extra == "causal"
+        blocks = create_block_mask(lambda b, h, i, j: j <= i, 1, 1, self.queries, self.keys, "cpu") if causal else None
+        add = None if bias is None else lambda score, b, h, i, j: score + bias[0, h, i, j]
+        attend = compiled(flex_attention, "inductor")
+        return lambda q, k, v, _: attend(q, k, v, add, blocks, enable_gqa=self.group > 1)
+
     def step(self, attend, tensors):
         with torch.set_grad_enabled(self.trains):
             out = attend(*tensors)
@@ -95,8 +103,8 @@ class Shape:
         return max(reading, scores * self.size * (14 if self.trains else 4) / gflops / 1e6)
 
 
-def sweep(seed=0, count=40, compiler=None, kinds=tuple(KINDS)):
-    """Batch x heads/key heads x queries x keys x head size. The rival is SDPA, or ONNX Runtime where that is faster."""
+def sweep(seed=0, count=40, compiler=None, kinds=tuple(KINDS), flex=False):
+    """Batch x heads/key heads x queries x keys x head size. The best rival is SDPA, ONNX Runtime or FlexAttention."""
     rng, gflops, rows = random.Random(seed), peak_gflops(), []
     for number in range(count):
         shape = Shape.drawn(rng, kinds[number % len(kinds)])
@@ -110,6 +118,8 @@ def sweep(seed=0, count=40, compiler=None, kinds=tuple(KINDS)):
             calls["ONNX Runtime"] = multi_head_attention(
                 shape.kv_heads, *(x.transpose(1, 2).flatten(2) for x in tensors[:3])
             )
+        if flex and not shape.trains:  # on a CPU it has no backward pass
+            calls["flex"] = functools.partial(shape.step, shape.by_flex(tensors[3]), tensors)
         times = race(calls, seconds=0.5)
         taken = times.pop("ours")
         rows.append((shape.limit(tensors, gflops) / taken, times["SDPA"] / taken, min(times.values()) / taken))
@@ -134,6 +144,7 @@ if __name__ == "__main__":
     parser.add_argument("--count", type=int, default=40)
     parser.add_argument("--compiler", help="eager compiles faster, and runs the same kernel")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
+    parser.add_argument("--flex", action="store_true", help="also time FlexAttention, which is slow to compile")
     arguments = parser.parse_args()
     table = list(tqdm(sweep(**vars(arguments)), total=arguments.count + 2, leave=False, disable=None))
     print(tabulate([*sorted(table[:-2], key=lambda row: row["kind"]), *table[-2:]], headers="keys", floatfmt=".1f"))

@@ -123,6 +123,9 @@ def test_a_large_model_trains_on_a_gpu():
 
 def test_through_inductor_with_gradients():
     compiled = check(classifier, *inputs(requires_grad=True), expect="cpu_flash", compiler="inductor")
+    (listing, *_) = (example(node) for node in compiled.nodes() if node.target is ops.list_rows)
+    # Without a hint, Inductor would fuse no loop over the rows.
+    assert listing[0].size(0).node.expr in listing[0].fake_mode.shape_env.var_to_hint_override
     for real in PADDINGS:
         given = inputs(real, requires_grad=True)
         assert_same(with_gradients(compiled, *given), with_gradients(classifier, *given))

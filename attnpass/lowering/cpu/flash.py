@@ -4,6 +4,7 @@ import functools
 import platform
 import sys
 
+import sympy
 import torch
 
 from attnpass import compat
@@ -19,7 +20,7 @@ from attnpass.site import Site
 MAX_LENGTH = 1 << 24
 # A smaller plan takes less time to make in C++ than to look up in Python.
 MIN_SCORES_TO_REUSE = 512 * 512
-FEW_QUERIES = 4
+FEW_QUERIES, FEW_KEYS = 4, 40
 
 
 def select(site: Site, requested: bool) -> Choice:
@@ -34,12 +35,15 @@ def select(site: Site, requested: bool) -> Choice:
     check_plannable(site, requested)
     build.load()
     dtype, has_units = site.problem.dtype, _torch_has_matrix_units(site.problem.dtype)
-    uses_units = has_units and dtype == torch.bfloat16 and matrix_unit.wins()
-    # A few queries wait for memory, which no matrix unit helps with.
-    is_decoding = site.hint(site.axes.query.size) <= FEW_QUERIES
-    if has_units and not (uses_units or requested or site.problem.dropout or is_decoding):
+    uses_units = has_units and dtype == torch.bfloat16 and matrix_unit.wins(site.differentiable)
+    if has_units and not (uses_units or requested or site.problem.dropout or _waits_for_memory(site)):
         raise Declined("torch's own kernel can use this processor's matrix units.")
     return Choice(functools.partial(_emit, site, uses_units), Skipping.TILES, reads_mask_values=True)
+
+
+def _waits_for_memory(site: Site) -> bool:
+    """No matrix unit helps then. Under dynamic shapes, each side of the limits gets a graph of its own."""
+    return site.holds(sympy.Le(site.axes.query.size, FEW_QUERIES)) or site.holds(sympy.Le(site.axes.key.size, FEW_KEYS))
 
 
 def _torch_has_matrix_units(dtype: torch.dtype) -> bool:

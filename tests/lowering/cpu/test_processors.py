@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from attnpass import compat
 from attnpass.lowering.cpu import build, flash, matrix_unit, ops
 from attnpass.lowering.planned import Flag
-from tests.harness import check, padding, qkv
+from tests.harness import Compiled, assert_same, check, padding, qkv
 from tests.lowering.cpu.test_properties import assert_near, random_case
 
 ARM_COMPILER, ARM_EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
@@ -116,6 +116,15 @@ def test_torch_keeps_the_dtypes_that_amx_speeds_up(pretend, unit, dtype):
     assert_kernel("cpu_flash", torch.float32)
 
 
+def test_under_dynamic_shapes_each_call_gets_the_kernel_that_wins(pretend):
+    pretend(amx_fp16=True)
+    compiled = Compiled(lambda *x: sdpa(*x), dynamic=True, compiler="eager")
+    for queries, keys in ((70, 90), (3, 90), (75, 33), (80, 99), (2, 50)):
+        inputs = *qkv(queries, keys, batch=5, dtype=torch.float16), padding(*range(9, 14), total=keys)[:, None, None]
+        assert_same(compiled(*inputs), sdpa(*inputs))
+    assert [site.kernel for site in compiled.sites] == ["sliced_sdpa", "cpu_flash", "cpu_flash"]
+
+
 def test_torch_keeps_float32_on_apple_silicon(pretend, monkeypatch):
     pretend()
     monkeypatch.setattr(flash, "sys", SimpleNamespace(platform="darwin"))
@@ -130,7 +139,7 @@ def test_the_matrix_unit_is_used_where_a_timing_says_that_it_wins(pretend, monke
         return sdpa(q, k, v, keep[:, None, None])
 
     pretend(amx_bf16=True)
-    monkeypatch.setattr(matrix_unit.cache, "seconds", lambda call, _: our_seconds if call.func is ops.attend else 2.0)
+    monkeypatch.setattr(matrix_unit.cache, "seconds", lambda call, _: our_seconds if call.__name__ == "ours" else 2.0)
     compiled = check(attend, *qkv(dtype=torch.bfloat16, requires_grad=True), padding(70, 31), expect=kernel)
     calls = [node for node in compiled.nodes() if node.target is ops.attend_differentiable]
     assert [bool(call.args[-1] & Flag.MATRIX_UNIT) for call in calls] == [True] * (kernel == "cpu_flash")

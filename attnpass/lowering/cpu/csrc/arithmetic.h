@@ -36,13 +36,13 @@ struct Pairs {
   }
   ATTNPASS_INLINE Vec finish(Vec sum) const { return sum * factor; }
 
-  // Rounds `count` rows of `width` floats to bfloat16, and joins them two by two, in place.
-  static void round_rows(float* rows, int count, int width) {
-    auto rounded = [&](int row, int lane) { return (UintVec)load(rows + row * width + lane) + 0x8000u; };
+  // Rounds `count` rows of `width` floats to bfloat16, and joins them two by two. `to` may be `rows`.
+  static void round_rows(const float* rows, int64_t stride, int count, int64_t width, float* to) {
+    auto rounded = [&](int row, int lane) { return (UintVec)load(rows + row * stride + lane) + 0x8000u; };
     for (int row = 0; row < count; row += 2) {
       for (int lane = 0; lane < width; lane += kLanes) {
         const UintVec second = row + 1 < count ? rounded(row + 1, lane) & kHigh : UintVec{};
-        store(rows + row / 2 * width + lane, rounded(row, lane) >> 16 | second);
+        store(to + row / 2 * width + lane, rounded(row, lane) >> 16 | second);
       }
     }
   }

@@ -11,7 +11,7 @@ class Backward : QueryBlock {
   Backward(const Problem& p, const Gradients& grad)
       : QueryBlock(p, p.takes_pairs() && grad.out.has_pairs(p.value_size)), grad_(grad), items_(p),
         key_sums_(p, grad.key, p.key_size), value_sums_(p, grad.value, p.value_size), few_(p, grad), hidden_(p),
-        wide_keys_(p.key, paired() ? p.keys : 1, p.key_size), key_width_(round_up(p.key_size, kPanel)),
+        key_width_(round_up(p.key_size, kPanel)),
         value_width_(round_up(p.value_size, kPanel)), grad_outs_(kBlock * value_width_),
         grad_queries_(kBlock * key_width_), query_rows_(kBlock * key_width_), grad_out_rows_(kBlock * value_width_),
         slopes_(kStep * kPanel), grad_weights_((kStep + kLanes) * kPanel), weights_(kStep * kBlock), grad_scores_(kStep * kBlock),
@@ -37,13 +37,13 @@ class Backward : QueryBlock {
     const int tail = p_.in_tail(rows.queries);
     if (tail) few_.run({b, h, rows.first_query + rows.queries - tail, 1, tail}, owned, key_sums_, value_sums_);
     start(b, h, block, rows.queries - tail);
-    wide_keys_.turn_to(b, p_.kv_head(h));
     const Mode mode = read_rows(owned);
     clear_sums(grad_queries_, p_.key_size);
     for (KeyWalk walk = this->walk(mode, owned.keys); walk.next();) {
       const Step keys = step_of(walk, keys_, key_rows_), values = step_of(walk, values_, value_rows_);
-      const Step wide_keys = paired() ? step_of(walk, wide_keys_, key_rows_) : keys;
-      for (int panel = 0; panel < panels_; ++panel) differentiate_panel(walk, mode, panel, keys, wide_keys, values);
+      join_keys(keys, walk.count, p_.key_size);
+      for (int panel = 0; panel < panels_; ++panel) differentiate_panel(walk, mode, panel, keys, values);
+      if (paired()) round_factors(weights_, walk.count, 1.f), round_factors(grad_scores_, walk.count, p_.scale);
       add_to_keys(walk, weights_, grad_out_rows_, p_.value_size, value_sums_.floats());
       add_to_keys(walk, grad_scores_, query_rows_, p_.key_size, key_sums_.floats());
     }
@@ -60,7 +60,7 @@ class Backward : QueryBlock {
     auto read = [&](const Strided& from, int64_t size, float* to, int64_t width, float factor, int64_t ahead) {
       from.read_rows(from.offset(b_, h_, first_row_), rows_, size, to, width, factor, ahead);
     };
-    read(p_.query, p_.key_size, query_rows_, key_width_, p_.scale, 0);
+    read(p_.query, p_.key_size, query_rows_, key_width_, paired() ? 1.f : p_.scale, 0);
     read(grad_.out, p_.value_size, grad_out_rows_, value_width_, 1.f, 0);
     read(p_.out, p_.value_size, outs_, p_.value_size, 1.f, in_rows_ ? to_next_rows(p_.out) : 0);
     for (int i = 0; i < rows_; ++i) {
@@ -68,12 +68,15 @@ class Backward : QueryBlock {
       row_max_[i] = facts.max, row_log_sum_[i] = facts.log_sum, row_dot_[i] = facts.dot;
       if (facts.as_written) mode = Mode::kAsWritten;
     }
+    if (paired()) {
+      Pairs::round_rows(query_rows_, key_width_, rows_, key_width_, query_rows_);
+      Pairs::round_rows(grad_out_rows_, value_width_, rows_, value_width_, grad_out_rows_);
+    }
     return mode;
   }
 
   // Fills the panel's columns of weights_ and grad_scores_, and adds its share of the query's gradient.
-  void differentiate_panel(const KeyWalk& walk, Mode mode, int panel, const Step& keys, const Step& wide_keys,
-                           const Step& values) {
+  void differentiate_panel(const KeyWalk& walk, Mode mode, int panel, const Step& keys, const Step& values) {
     const Span span = span_of(walk, mode, panel);
     const Panel weights{weights_ + panel * kPanel, kBlock}, grad_scores{grad_scores_ + panel * kPanel, kBlock};
     for (int k = 0; k < walk.count; ++k) {
@@ -93,7 +96,7 @@ class Backward : QueryBlock {
         through_softmax<false, Vecs>(walk, mode, span, panel, weights.from(span.first), grad_scores.from(span.first));
       });
     }
-    weighted_sums<kBlock>(wide_keys, span, panel, grad_scores.row(span.first), p_.key_size, nullptr, grad_queries_);
+    weighted_sums<kBlock>(keys, span, panel, grad_scores.row(span.first), p_.key_size, nullptr, grad_queries_);
   }
 
   template <bool Extras, int Vecs>
@@ -131,16 +134,27 @@ class Backward : QueryBlock {
     for (int lane = 0; lane < std::min(kLanes, rows_ - row); ++lane) to[lane * grad_.bias.row_stride] += grad[lane];
   }
 
+  // Turns each key's row into pairs of neighbouring queries, in place.
+  void round_factors(float* factors, int keys, float scale) const {
+    for (float* row = factors; row < factors + keys * kBlock; row += kBlock) {
+      if (rows_ % 2) row[rows_] = 0.f;
+      for (int i = 0; i < rows_; i += kLanes) narrow(reinterpret_cast<c10::BFloat16*>(row) + i, load(row + i) * scale);
+    }
+  }
+
   // to[key] += the sum over the block's rows of factors[key][row] * rows[row]
   void add_to_keys(const KeyWalk& walk, const float* factors, float* rows, int64_t size, float* to) {
     const int64_t width = round_up(size, kPanel);
     const bool in_place = width == size && walk.adjacent();
+    const Scalars left{factors, kBlock, 1};
     for (int64_t d = 0; d < width; d += kPanel) {
-      if (in_place) {
-        float* corner = to + walk.keys[0] * size + d;
-        multiply_add({factors, kBlock, 1}, {rows + d, width}, {corner, size}, walk.count, rows_);
+      const Panel right{rows + d, width}, sums{in_place ? to + walk.keys[0] * size + d : step_sums_ + d, width};
+      if (!paired()) {
+        in_place ? multiply_add(left, right, sums, walk.count, rows_) : multiply(left, right, sums, walk.count, rows_);
+      } else if (in_place) {
+        multiply_add_pairs(p_.matrix_unit, left, right, sums, walk.count, ceil_div(rows_, 2), nullptr);
       } else {
-        multiply({factors, kBlock, 1}, {rows + d, width}, {step_sums_ + d, width}, walk.count, rows_);
+        multiply_pairs(p_.matrix_unit, left, right, sums, walk.count, ceil_div(rows_, 2), 1.f);
       }
     }
     for (int k = 0; !in_place && k < walk.count; ++k) {
@@ -155,7 +169,6 @@ class Backward : QueryBlock {
   KeySums key_sums_, value_sums_;
   RowBackward few_;
   HiddenKeys hidden_;
-  PackedRows wide_keys_;  // for Q's gradient, while keys_ holds pairs
   int64_t key_width_, value_width_;
   Scratch grad_outs_, grad_queries_, query_rows_, grad_out_rows_, slopes_, grad_weights_, weights_, grad_scores_, step_sums_, outs_;
   float row_max_[kBlock], row_log_sum_[kBlock], row_dot_[kBlock];

@@ -26,6 +26,7 @@ class QueryBlock {
       : p_(p), paired_(paired), in_rows_(p.has_few_keys()), key_words_(p.key_size >> paired),
         queries_(kBlock * round_up(p.key_size, kLanes)), scores_((kStep + kLanes) * kPanel), bias_(kStep * kPanel),
         spare_(kPanel * std::max<int64_t>({p.key_size, p.value_size, kStep})),
+        joined_(paired ? kStep * std::max(p.key_size, p.value_size) : 0),
         keys_(in_words(p.key), in_rows_ ? 1 : p.keys, key_words_),
         values_(in_words(p.value), in_rows_ ? 1 : p.keys, p.value_size >> paired),
         key_rows_(p.key, p.key_size, to_next_head(p.key), in_rows_ ? p.queries : 0),
@@ -98,10 +99,23 @@ class QueryBlock {
     multiply_pairs(p_.matrix_unit, rows, panel_of(operand, words, panel), {to}, span.count, words, factor);
   }
 
+  // Pairs of keys for `weighted_sums`. The matrix unit reads a row for each feature, which the buffer's second half gets.
+  void join_keys(const Step& step, int count, int64_t size) {
+    if (!paired()) return;
+    Pairs::join_rows(step.packed, count, size, joined_);
+    if (p_.matrix_unit) transpose(joined_, size, joined_ + kStep / 2 * size, kStep / 2, ceil_div(count, 2), size);
+  }
+
   // totals = carry * totals + weights x the step's rows, for one panel. With few keys, one step is all there is.
   template <int64_t kStride>
   void weighted_sums(const Step& step, Span span, int panel, float* weights, int64_t size, const float* carry, float* totals) {
     summed_ |= 1 << panel;
+    if (paired()) {
+      Pairs::round_rows(weights, kStride, span.count, kPanel, scores_);
+      const Scalars columns = p_.matrix_unit ? Scalars{joined_ + (kStep / 2 * size + span.first / 2), kStep / 2, 1}
+                                             : Scalars{joined_ + span.first / 2 * size, 1, size};
+      return multiply_add_pairs(p_.matrix_unit, columns, {scores_}, panel_of(totals, size, panel), size, ceil_div(span.count, 2), carry);
+    }
     if (!in_rows_) {
       const Scalars columns{step.packed + span.first * size, 1, size};
       return multiply_add(columns, {weights, kStride}, panel_of(totals, size, panel), size, span.count, carry);
@@ -227,7 +241,7 @@ class QueryBlock {
   const Problem& p_;
   const bool paired_, in_rows_;
   const int64_t key_words_;
-  Scratch queries_, scores_, bias_, spare_;
+  Scratch queries_, scores_, bias_, spare_, joined_;
   PackedRows keys_, values_;
   HeadRows key_rows_, value_rows_;
   int64_t b_ = 0, h_ = 0, block_ = 0, first_row_ = 0;

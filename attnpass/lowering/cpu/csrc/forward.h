@@ -92,8 +92,7 @@ class Forward : QueryBlock, public RowResults {
 
  public:
   explicit Forward(const Problem& p)
-      : QueryBlock(p, p.takes_pairs()), RowResults(p), totals_(kBlock * round_up(p.value_size, kLanes)),
-        value_pairs_(paired() ? kStep * p.value_size : 0) {}
+      : QueryBlock(p, p.takes_pairs()), RowResults(p), totals_(kBlock * round_up(p.value_size, kLanes)) {}
 
   void run_item(const Rows& rows) {
     if (p_.are_few(rows.queries)) return run(rows);
@@ -144,7 +143,7 @@ class Forward : QueryBlock, public RowResults {
     }
     for (KeyWalk walk = this->walk(mode); walk.next();) {
       const Step keys = step_of(walk, keys_, key_rows_), values = step_of(walk, values_, value_rows_);
-      if (paired()) join_values(values.packed, walk.count);
+      join_keys(values, walk.count, size);
       for (int panel = 0; panel < panels_; ++panel) {
         const Span span = span_of(walk, mode, panel);
         if (!span.count) continue;
@@ -155,23 +154,9 @@ class Forward : QueryBlock, public RowResults {
           softmax_step<Vecs>(scores_, span.count, row_max_ + panel * kPanel, row_sum_ + panel * kPanel, carry);
         });
         if (p_.dropout) drop_weights(walk, span, panel);
-        if (paired()) {
-          Pairs::round_rows(scores_, span.count, kPanel);
-          const Scalars columns = p_.matrix_unit ? Scalars{value_pairs_ + (kStep / 2 * size + span.first / 2), kStep / 2, 1}
-                                                 : Scalars{value_pairs_ + span.first / 2 * size, 1, size};
-          multiply_pairs(p_.matrix_unit, columns, {scores_}, panel_of(totals_, size, panel), size, ceil_div(span.count, 2), 1.f, carry);
-        } else {
-          weighted_sums<kPanel>(values, span, panel, scores_, size, carry, totals_);
-        }
+        weighted_sums<kPanel>(values, span, panel, scores_, size, carry, totals_);
       }
     }
-  }
-
-  // The matrix unit reads a row of pairs for each feature, which the second half of the buffer gets.
-  void join_values(const float* values, int count) {
-    const int64_t size = p_.value_size;
-    Pairs::join_rows(values, count, size, value_pairs_);
-    if (p_.matrix_unit) transpose(value_pairs_, size, value_pairs_ + kStep / 2 * size, kStep / 2, ceil_div(count, 2), size);
   }
 
   void drop_weights(const KeyWalk& walk, Span span, int panel) {
@@ -184,7 +169,7 @@ class Forward : QueryBlock, public RowResults {
     }
   }
 
-  Scratch totals_, value_pairs_;
+  Scratch totals_;
   float row_max_[kBlock], row_sum_[kBlock];
 };
 

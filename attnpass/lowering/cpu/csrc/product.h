@@ -94,19 +94,26 @@ void multiply_add(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, cons
 // c = a b or c += a b, by the processor's matrix unit. The rows of `a` are adjacent words.
 using MatrixUnit = void (*)(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, bool adds);
 
-// For bfloat16 pairs: c = factor * a b, or with a `carry`, c = carry * c + a b.
-inline void multiply_pairs(MatrixUnit unit, Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, float factor,
-                           const float* carry = nullptr) {
+// For bfloat16 pairs: c = factor * a b
+inline void multiply_pairs(MatrixUnit unit, Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, float factor) {
   if constexpr (Pairs::kUsed) {
-    if (!unit) return carry ? multiply_add<Pairs>(a, b, c, rows, depth, carry) : multiply(a, b, c, rows, depth, Pairs{factor});
+    if (!unit) return multiply(a, b, c, rows, depth, Pairs{factor});
   }
-  if (!carry) unit(a, b, c, rows, depth, false);
-  for (int64_t i = 0; (carry || factor != 1.f) && i < rows; ++i) {
-    for (int lane = 0; lane < kPanel; lane += kLanes) {
-      store(c.row(i) + lane, load(c.row(i) + lane) * (carry ? load(carry + lane) : splat(factor)));
-    }
+  unit(a, b, c, rows, depth, false);
+  for (int64_t i = 0; factor != 1.f && i < rows; ++i) {
+    each_vector(kPanel, [&](int lane) { store(c.row(i) + lane, load(c.row(i) + lane) * factor); });
   }
-  if (carry) unit(a, b, c, rows, depth, true);
+}
+
+// For bfloat16 pairs: as multiply_add.
+inline void multiply_add_pairs(MatrixUnit unit, Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, const float* carry) {
+  if constexpr (Pairs::kUsed) {
+    if (!unit) return multiply_add<Pairs>(a, b, c, rows, depth, carry);
+  }
+  for (int64_t i = 0; carry && i < rows; ++i) {
+    each_vector(kPanel, [&](int lane) { store(c.row(i) + lane, load(c.row(i) + lane) * load(carry + lane)); });
+  }
+  unit(a, b, c, rows, depth, true);
 }
 
 }  // namespace attnpass

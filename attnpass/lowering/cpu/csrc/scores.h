@@ -24,11 +24,16 @@ struct Problem {
   // So few that laying the queries across the lanes, and the output back, would take longer than the products.
   bool has_few_keys() const { return keys <= 40; }
 
-  // Whether so many queries would leave a third of a panel empty. With few keys, empty lanes cost little.
-  bool are_few(int64_t count) const { return has_few_keys() ? count < 4 : 3 * count < 2 * kPanel; }
+  // Whether so many queries would leave a third of a panel empty. With few keys or a matrix unit, that costs little.
+  bool are_few(int64_t count) const { return has_few_keys() ? count < 4 : uses_unit() ? count <= 8 : 3 * count < 2 * kPanel; }
 
   // The last queries of a block, if they would leave most of a panel empty.
-  int in_tail(int count) const { return !has_few_keys() && 2 * (count % kPanel) <= kPanel ? count % kPanel : 0; }
+  int in_tail(int count) const {
+    const int rest = count % kPanel;
+    return !has_few_keys() && 2 * rest <= kPanel && are_few(rest) ? rest : 0;
+  }
+
+  bool uses_unit() const { return matrix_unit && takes_pairs(); }
 
   // Pairs round the weights, which only an output that is rounded as well can afford.
   bool takes_pairs() const {

@@ -42,7 +42,7 @@ inline int64_t key_shares(const Problem& p, int64_t tasks, int64_t threads) {
 }
 
 inline int64_t forward_key_shares(const Problem& p, int64_t threads) {
-  if (p.queries > kBlock) return 1;
+  if (p.queries > kBlock || (p.uses_unit() && !p.are_few(p.queries))) return 1;
   return key_shares(p, p.batches * p.kv_heads * Items(p).per_kv_head(), threads);
 }
 
