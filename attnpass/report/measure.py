@@ -176,8 +176,10 @@ def _counts_in_empty_row(subject: Subject) -> Boolean | None:
         if subject.nan_rows:
             return TRUE
         floor = torch.finfo(torch.float32).min
-    elif subject.skipping is Skipping.TILES and subject.has_sinks:
+    elif subject.skipping in (Skipping.TILES, Skipping.CELLS) and subject.has_sinks:
         return None  # the sink takes the row's weight
+    elif subject.skipping is Skipping.CELLS:
+        floor = torch.finfo(torch.float32).min
     elif subject.skipping in (Skipping.TILES, Skipping.SOME):
         floor = SWALLOWING  # below it the answer is the mean of V, which needs no scores
     else:

@@ -15,12 +15,9 @@ def skipped(skipping: Skipping, states: Tensor, reopened: Tensor) -> Tensor:
     if skipping in (Skipping.NONE, Skipping.UNKNOWN):
         return torch.zeros_like(states, dtype=torch.bool)
     visited = (states != State.HIDDEN) | reopened[:, :, None]
-    if skipping not in (Skipping.SLICES, Skipping.BLOCKS):
+    if skipping is not Skipping.SLICES:
         return ~visited
     rows = torch.arange(states.size(1)) // ROWS_PER_SLICE
-    if skipping is Skipping.BLOCKS:
-        seen = torch.zeros(len(states), int(rows[-1]) + 1, states.size(2), dtype=torch.int32)
-        return (seen.index_add_(1, rows, visited.int()) == 0)[:, rows]
     counts = torch.zeros(int(rows[-1]) + 1, states.size(2), dtype=torch.int32)
     before = counts.index_add_(0, rows, visited.any(0).int()).cumsum(1, dtype=torch.int32)
     return ((before == 0) | (before - counts == before[:, -1:]))[rows].expand_as(states)

@@ -142,6 +142,16 @@ def test_a_preview_counts_for_the_other_devices_kernel():
     assert (site.skipped, site.tiles.at_most) == (6 / 16, True)
 
 
+@pytest.mark.parametrize(("fill", "skipped"), [(-torch.inf, 10 / 16), (torch.finfo().min, 6 / 16)])
+def test_gpu_flash_visits_all_tiles_for_rows_that_average(fill, skipped):
+    def left_padded(q, k, v):
+        i, j = torch.arange(256)[:, None], torch.arange(256)
+        return (q @ k.mT).masked_fill((j > i) | (j < 64), fill).softmax(-1) @ v
+
+    site = explained(left_padded, *operands(256), target="cuda")
+    assert (site.kernel, site.skipped) == ("gpu_flash", skipped)
+
+
 def test_flex_skips_the_blocks_that_are_not_listed():
     def mask_mod(b, h, q, k):
         return (k <= q) & PAD[b, k]

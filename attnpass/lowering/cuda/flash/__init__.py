@@ -48,7 +48,7 @@ def select(site: Site, requested: bool) -> Choice:
     if not requested and not _pays(site, tuning) and _has_sdpa(site):
         raise Declined("For so few scores SDPA is faster on this machine.")
     return Choice(
-        lambda emitter: _emit(site, rest, outline, variant, tuning, emitter), Skipping.BLOCKS, reads_mask_values=True
+        lambda emitter: _emit(site, rest, outline, variant, tuning, emitter), Skipping.CELLS, reads_mask_values=True
     )
 
 
