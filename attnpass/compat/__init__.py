@@ -275,6 +275,16 @@ def unseen_by_user() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def in_this_thread(mode: TorchDispatchMode) -> Iterator[None]:
+    """`with mode` also sets flags of the whole process, which threads that overlap would leave set."""
+    private("torch.utils._python_dispatch._push_mode")(mode)
+    try:
+        yield
+    finally:
+        private("torch.utils._python_dispatch._pop_mode")()
+
+
+@contextlib.contextmanager
 def faking(fake_mode: FakeTensorMode) -> Iterator[None]:
     """Run ops on fake tensors as Dynamo does."""
     with torch.inference_mode(False), fake_mode, enable_python_dispatcher():

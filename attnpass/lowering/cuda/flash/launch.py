@@ -4,11 +4,10 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from attnpass.lowering.cuda.flash import backward, forward
-from attnpass.lowering.cuda.flash.plan import Plan, with_room
+from attnpass.lowering.cuda.flash.plan import Plan, used_bits, with_room
 from attnpass.lowering.cuda.flash.replay import launch
 from attnpass.lowering.cuda.flash.scores import Call, Code
 from attnpass.lowering.cuda.flash.variant import (
@@ -127,7 +126,7 @@ class Launch:
             )
             _start(backward.key_gradients, (batches * packs[1] * -(-keys // by_key.own),), by_key, call, *second)
         else:
-            grads, row_dot = [x.zero_() for x in grads], row_dot.zero_()
+            grads, row_dot = [x.zero_() for x in grads], torch.neg(grad_lse)
         if packs[1] != key.size(1):
             grads[1:] = (x.unflatten(1, (key.size(1), -1)).sum(2) for x in grads[1:])
         if wants_bias and (bias := self._given[3]) is not None:
@@ -142,7 +141,12 @@ class Launch:
         if bounds_scores and may_be_beaten and not variant.caps and self._sizes[1]:
             norms = torch.linalg.vector_norm(self._key, dim=3, dtype=torch.float32).amax(2, keepdim=True)
         operands = view(self._query, STEP), view(self._key, STEP), view(self._value, STEP)
-        mask = view(plan.ranges, STEP), view(plan.query_ids, STEP), view(plan.key_ids, STEP), view(plan.bits, STEP)
+        mask = (
+            view(plan.ranges, STEP),
+            view(plan.query_ids, STEP),
+            view(plan.key_ids, STEP),
+            view(used_bits(plan.bits), STEP),
+        )
         gain = 1 / (1 - self._dropout) if self._dropout < 1 else 0.0
         numbers = self._scale, self._softcap, self._fill, self._dropout, gain
         bias = view(self._bias, self._bias_unit)
@@ -155,12 +159,14 @@ def _start(function: Any, grid: tuple[int, ...], kernel: _Kernel, *arguments: An
 
 def _aligned(rows: Tensor) -> Tensor:
     """The tensor itself, unless its rows cannot be loaded 16 bytes at a time."""
-    if missing := -rows.size(3) % STEP:
-        return F.pad(rows, (0, missing)).contiguous()
     steps = [stride * (size > 1) for stride, size in zip(rows.stride()[:3], rows.shape, strict=False)]
-    if rows.stride(3) != 1 or rows.data_ptr() % 16 or steps[2] >= _MAX_ROW_STRIDE or any(x % STEP for x in steps):
-        return rows.clone(memory_format=torch.contiguous_format)
-    return rows
+    is_whole = not (rows.data_ptr() % 16 or any(x % STEP for x in (*steps, rows.size(3))))
+    if is_whole and rows.stride(3) == 1 and steps[2] < _MAX_ROW_STRIDE:
+        return rows
+    distinct = rows[tuple(slice(None if step else 1) for step in steps)]  # what is broadcast stays so
+    copy = distinct.new_zeros(*distinct.shape[:3], round_up(rows.size(3), STEP))
+    copy[..., : rows.size(3)] = distinct
+    return copy.expand(*rows.shape[:3], -1)
 
 
 def _trimmed(rows: Tensor, size: int, flags: int) -> Tensor:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnpass import compat
 from attnpass.lowering.cuda.flash.variant import CELL, HEADER, WORD
 from attnpass.plans.inputs import planes
 
@@ -19,7 +18,7 @@ class Plan(NamedTuple):
     ranges: Tensor  # the first key of each query, or -1 for none, and how many more follow it
     query_ids: Tensor
     key_ids: Tensor
-    bits: Tensor  # [cell of queries or 1, word x query in the cell]
+    bits: Tensor  # [cell of queries, word x query in the cell]
 
 
 def with_room(tokens: int) -> int:
@@ -30,8 +29,12 @@ def with_room(tokens: int) -> int:
 def empty_bits(like: Tensor, operands: Sequence[Tensor], keys: int) -> Tensor:
     """The words of neighbouring queries lie together, so that both backward kernels load them quickly."""
     batches, heads, rows = planes(operands, 3)
-    cells = 1 if compat.size_expr(rows) == 1 else with_room(rows) // CELL
-    return like.new_empty(batches, heads, cells, with_room(keys) * (CELL // WORD), dtype=torch.int32)
+    return like.new_empty(batches, heads, with_room(rows) // CELL, with_room(keys) * (CELL // WORD), dtype=torch.int32)
+
+
+def used_bits(bits: Tensor) -> Tensor:
+    """Bits for one cell of queries or fewer, without the room behind them. One row thus broadcasts to all."""
+    return bits[:, :, :1] if bits.size(2) == 2 else bits
 
 
 def empty_plan(

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attnpass.lowering.cuda.flash import variant
-from attnpass.lowering.cuda.flash.plan import Plan, empty_bits, empty_plan
+from attnpass.lowering.cuda.flash.plan import Plan, empty_bits, empty_plan, used_bits
 from attnpass.lowering.cuda.flash.replay import launch
 from attnpass.lowering.cuda.flash.scores import BIAS, BITS, IDS, RANGES
 from attnpass.lowering.cuda.flash.views import View, at, place, view
@@ -47,7 +47,7 @@ def make_plan(
         return plan
     (batches, heads), cells = plan.lists.shape[:2], _count(max(queries, keys))
     summaries = _outline(plan, outline, queries, keys)
-    states = _bits(plan.bits, code, operands, keys) if code else None
+    states = _bits(used_bits(plan.bits), code, operands, keys) if code else None
     extremes = None if bias is None else _bias_extremes(bias, by_distance)
     lists = view(plan.lists), view(plan.key_lists if backward else plan.lists)
     numbers = fill_from(fill), queries, keys, heads, int(adds_bias), int(extremes is not None and extremes.size(3) > 1)
@@ -119,7 +119,7 @@ def _bits(bits: Tensor, code: Sequence[int], operands: Sequence[Tensor], keys: i
             stack.append((torch.bitwise_and if opcode == Opcode.AND else torch.bitwise_or)(stack.pop(), stack.pop()))
         else:
             sides = [next(inputs) for _ in range(1 if opcode == Opcode.TABLE else 2)]
-            words = bits if len(code) == 2 else empty_bits(bits, sides, keys)
+            words = bits if len(code) == 2 else used_bits(empty_bits(bits, sides, keys))
             _fill_words(words, opcode, sides[0], sides[-1], max(keys_per_column, 1), keys)
             stack.append(words)
     if stack[0] is not bits:

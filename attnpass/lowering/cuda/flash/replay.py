@@ -26,8 +26,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: int)
     if (recorder := _recorder.get()) is None:
         start(*arguments)
         return
-    with compat.unseen_by_user():
-        compiled = start(*arguments)  # None from Triton's interpreter
+    recorder.is_paused = True  # Triton's interpreter runs on tensor ops, and compiles nothing
+    compiled, recorder.is_paused = start(*arguments), False
     recorder.launches.append((start if compiled is None else compiled[(*grid, 1, 1)[:3]], arguments))
 
 
@@ -73,10 +73,13 @@ class _Recorder(compat.TorchDispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.tensors, self.launches, self.is_whole = list(inputs), list[tuple[Any, tuple[Any, ...]]](), True
+        self.is_paused = False
         self.origins = {id(x): (position, x) for position, x in enumerate(inputs)}  # held, so that no id is used twice
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
+        if self.is_paused:
+            return result
         if op in _ALLOCATIONS:
             self.origins[id(result)] = len(self.tensors), result
             self.tensors.append(result)
@@ -131,7 +134,7 @@ def _recorded(function: Function, arguments: Sequence[Any]) -> tuple[tuple[Tenso
     recorder = _Recorder(inputs)
     token = _recorder.set(recorder)
     try:
-        with recorder:
+        with compat.in_this_thread(recorder):
             results = function(*arguments)
     finally:
         _recorder.reset(token)

@@ -1,11 +1,14 @@
 """A second call with the same shapes repeats the first one's launches."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
+import torch
 import torch.nn.functional as F
 
-from attnpass.lowering.cuda.flash import launch, planning
+from attnpass.lowering.cuda.flash import launch, planning, replay
 from tests.harness import padding, qkv
 from tests.lowering.cuda.runs import OnCuda
 
@@ -44,3 +47,24 @@ def test_a_call_that_copies_an_operand_is_not_replayed():
     compiled = OnCuda(padded, "gpu_flash")
     counts = [launches_in(compiled, *qkv(38, heads=1, size=12), padding(38, 3, total=38)) for _ in range(2)]
     assert counts[1] == 1
+
+
+def test_threads_that_record_at_once_leave_no_mode_behind():
+    first_in, second_in, first_out = (threading.Event() for _ in range(3))
+
+    def record(entered, may_leave):
+        def allocate(x):
+            entered.set()
+            may_leave.wait(10)
+            return x.new_empty(1), x.new_empty(1)
+
+        replay.replayed(allocate)(torch.ones(1))
+
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(record, first_in, second_in)
+        first_in.wait(10)
+        second = pool.submit(record, second_in, first_out)
+        first.result()
+        first_out.set()
+        second.result()
+    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()

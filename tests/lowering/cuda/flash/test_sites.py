@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import attnpass
 from attnpass.lowering.cuda import flash
-from attnpass.lowering.cuda.flash import ops, verdict
+from attnpass.lowering.cuda.flash import launch, ops, verdict
 from tests.fuzz import compare, programs
 from tests.harness import assert_same, padding, qkv
 from tests.lowering.cuda import fuzz
@@ -144,6 +144,13 @@ def test_shared_plans_and_device_graphs_make_small_sites_pay(layers, mode, kerne
     with mock.patch.object(flash, "_tuning", return_value=verdict.Tuning((64, 32, 4, 2, 255) * 3, plan_cost=scores)):
         report = attnpass.explain(model, target="cuda", compiler=mode)(*qkv(), padding(70, 9))
     assert {site.kernel for site in report.sites} == {kernel}
+
+
+def test_an_expanded_bias_is_aligned_without_being_copied_out():
+    bias = torch.randn(2, 1, 1, 71).expand(2, 4, 40, 71)
+    aligned = launch._aligned(bias)
+    assert aligned.untyped_storage().nbytes() == 2 * 72 * 4
+    assert aligned[..., :71].equal(bias)
 
 
 def test_a_long_window_takes_no_memory_for_its_mask():
