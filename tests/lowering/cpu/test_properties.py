@@ -184,6 +184,21 @@ def test_a_bad_key_reaches_only_the_queries_that_see_it(dtype, poison):
         assert not got[sees].isfinite().all(-1).any()
 
 
+@pytest.mark.parametrize(
+    ("queries", "bias", "defers"), [(16, None, True), (16, 1.0, True), (16, -math.inf, False), (33, None, False)]
+)
+def test_torchs_kernel_gets_the_plain_calls_that_it_wins_on_a_matrix_unit(queries, bias, defers):
+    case = Case([], [], torch.tensor(True), 0.3, 0.0, -math.inf, Flag.MATRIX_UNIT.value)
+    tensors = [torch.randn(2, heads, n, 16) for heads, n in ((4, queries), (2, 90), (2, 90))]
+    bias = bias and torch.randn(1, 4, 1, 90).index_fill(3, torch.tensor(5), bias)
+    tensors = [None if x is None else x.bfloat16().requires_grad_() for x in (*tensors, bias, None)]
+    with torch.profiler.profile() as profile:
+        got, got_grads = with_gradients(case.native, *tensors)
+    assert any("flash_attention_for_cpu" in x.name for x in profile.events()) == defers
+    want, want_grads = with_gradients(case.reference, *tensors)
+    assert_near((*got, *got_grads), (*want, *want_grads), case, tensors, 0)
+
+
 def test_backward_is_deterministic():
     case = Case([], [], torch.tensor(True), 0.3, 0.0, -math.inf, 0)
     tensors = [torch.randn(1, heads, 500, 16, requires_grad=True) for heads in (4, 1, 1)]

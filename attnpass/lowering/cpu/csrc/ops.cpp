@@ -3,6 +3,7 @@
 #include <torch/library.h>
 
 #include "backward.h"
+#include "deferral.h"
 #include "forward.h"
 #include "matrix_unit.h"
 #include "plan_op.h"
@@ -97,6 +98,10 @@ std::tuple<Tensor, Tensor, Tensor> attend(const Tensor& query, const Tensor& key
   p.out = view("out", out, out.sizes());
   p.row_max = row_view("row_max", row_max, p);
   p.row_log_sum = row_view("row_log_sum", row_log_sum, p);
+  if (torch_is_faster(p) && is_plain(p) && !(flags & kBiasByDistance)) {
+    const auto [theirs, log_sum_exp] = by_torch(p, query, key, value, bias);
+    return {theirs.strides() == out.strides() ? theirs : out.copy_(theirs), row_max.copy_(log_sum_exp), row_log_sum.zero_()};
+  }
   const Items items(p);
   const int64_t count = p.batches * p.kv_heads * items.per_kv_head(), shares = forward_key_shares(p, thread_count());
   const int64_t floats = items.heads * p.queries * RowResults::floats_per_row(p);

@@ -97,9 +97,10 @@ class Plan {
     return summary;
   }
 
-  // A bias may differ between heads, if that is all there is and it hides nothing.
-  bool is_alike_in_all_heads() const {
-    if (header().tiles.heads == 1) return true;
+  bool is_alike_in_all_heads() const { return header().tiles.heads == 1 || hides_nothing(); }
+
+  // There is at most a bias, and none of it is faint.
+  bool hides_nothing() const {
     const auto* first = reinterpret_cast<const BiasSummary*>(values(header().summary, 0, 0));
     const auto* last = reinterpret_cast<const BiasSummary*>(values(header().summary, 0, 0) + header().summary.size());
     return !header().instructions && std::all_of(first, last, [](BiasSummary x) { return x.faint_min == kInf; });

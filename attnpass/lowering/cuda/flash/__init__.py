@@ -100,8 +100,8 @@ def _pays(site: Site, tuning: verdict.Tuning) -> bool:
         return False
     if site.place.destination.captures_graphs:
         return True
-    # Layers share the plan, and the call of the compiled graph, which costs about as much.
-    cost = tuning.launch_cost + 2 * tuning.plan_cost / _layers(site)
+    # Layers share the plan, and the call of the compiled graph. That costs as much again, and far more with autograd.
+    cost = tuning.launch_cost + (6 if site.differentiable else 2) * tuning.plan_cost / _layers(site)
     return bool(batches * heads * max(queries, _SDPA_TILE) * keys >= cost)
 
 
