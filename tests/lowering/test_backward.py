@@ -21,7 +21,7 @@ ROUTES = {
     "cpu_flash": {},
     "sliced_sdpa": {"kernels": ["sliced_sdpa"]},
     "sdpa": {"kernels": ["sdpa"]},
-    "flex": {"kernels": ["flex"], "target": "cuda"},
+    "gpu_flash": {"kernels": ["gpu_flash"], "target": "cuda"},
     "textbook": {"kernels": ["textbook"]},
 }
 
@@ -56,7 +56,7 @@ def test_k_and_v_may_be_overwritten_once_eager_has_repeated_them(kernel, compile
     assert_same_around(lambda f: overwriting(f, [1, 2]), grouped, inputs, kernel, compiler=compiler)
 
 
-@pytest.mark.parametrize("kernel", ["cpu_flash", "sliced_sdpa", "flex", "textbook"])
+@pytest.mark.parametrize("kernel", ["cpu_flash", "sliced_sdpa", "gpu_flash", "textbook"])
 @pytest.mark.parametrize("learned", [False, True])
 def test_a_bias_may_be_overwritten(kernel, learned):
     def attend(q, k, v, bias):

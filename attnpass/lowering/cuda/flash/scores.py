@@ -229,10 +229,11 @@ def hide(
 def _bias(p: Call, n: Sizes, tile: tl.tuple, work: tl.tensor, C: tl.constexpr) -> tl.tensor:
     row, key = tile[3], tile[5]
     # A bias's rows are padded, so that loads are wide.
-    exists = key < (n.keys if C.bias == BY_DISTANCE else tl.cdiv(n.keys, STEP) * STEP)
+    keys = tl.where((work & BIAS) != 0, n.keys, 0)
+    exists = key < (keys if C.bias == BY_DISTANCE else tl.cdiv(keys, STEP) * STEP)
     if C.bias != BY_KEY:
         exists = exists & (row < n.queries)
-    return tl.load(bias_at(p.bias, n, tile, C), exists & ((work & BIAS) != 0), 0)
+    return tl.load(bias_at(p.bias, n, tile, C), exists, 0)
 
 
 @triton.jit

@@ -65,7 +65,7 @@ def usage(kernel):
 
 
 def lost_descriptors(code):
-    """How many matrix products get a descriptor that ptxas has worked out from an unrelated register.
+    """How many of sm_90's matrix products get a descriptor that ptxas has worked out from an unrelated register.
 
     The upper half of a descriptor is a constant, which the code may copy, add a carry to, or park in another register.
     """
