@@ -77,6 +77,7 @@ def lost_descriptors(code):
             upper = int(".64" in operation)
             sources = {f"UR{int(x) + upper}" for x in re.findall(r"UR(\d+)", operands)[1:]}
             is_sound = operation == "R2UR" or (operation.startswith(("UMOV", "UIADD3")) and sources <= sound)
+            is_sound |= ", 0x3c," in operands and bool(sources & sound)  # a swap, by three exclusive ors
             (sound.add if is_sound else sound.discard)(f"UR{int(target[1]) + upper}")
     return lost
 

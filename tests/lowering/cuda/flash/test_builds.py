@@ -24,7 +24,8 @@ def test_a_variant_fits_and_is_compiled_once_for_all_masks_and_lengths(architect
     kernels = [json.loads(line) for line in output.splitlines()]
     assert max(x["shared"] for x in kernels) <= SHARED_MEMORY[architecture]
     assert architecture != 90 or not any(x["lost"] for x in kernels), kernels
-    # On an H100 the tilings that spill a few registers were faster than any that spill none.
-    assert name not in COMMON or max(x["spilled"] for x in kernels) <= 128, kernels
+    # On an H100 these were faster than any tiling that spills nothing. Other GPUs are timed on first use.
+    assert architecture != 90 or name not in COMMON or max(x["spilled"] for x in kernels) <= 128, kernels
     counts = collections.Counter(x["kernel"] for x in kernels if not x["kernel"].startswith("_"))
-    assert counts == dict.fromkeys(["attend", "merge", "query_gradient", "key_gradients"], 1)
+    bounds_scores = bool(VARIANTS[name].bias) and not VARIANTS[name].caps  # which a few queries do without
+    assert counts == {"attend": 1 + bounds_scores, "merge": 1, "query_gradient": 1, "key_gradients": 1}
