@@ -178,6 +178,9 @@ class Scores:
     halved_at: Const | None = None  # a floor that takes half the gradient of the scores that equal it
 
     def times(self, number: float) -> "Scores":
+        sums_two = self.mask.keep is not TRUE and self.mask.bias is not None and self.mask.adds_bias
+        if sums_two and abs(number) < 1 and -math.inf < self.mask.fill < UNBEATABLE:
+            raise Declined("A fill and a bias, whose sum may have overflowed, are scaled down.")
         if not math.isfinite(number) or (number <= 0 and (self.softcap or self.mask.keep is not TRUE)):
             raise Declined(f"Masked or capped scores are multiplied by {number}.")
         mask = self.mask.mapped(lambda term: arithmetic(aten.mul.Tensor, term, number), self.dtype)

@@ -91,3 +91,10 @@ def test_layers_share_the_test_for_empty_rows(floor):
 )
 def test_a_halved_gradient_that_no_factor_on_q_gives_is_left_alone(change):
     check_scores(change, refusal="`maximum`")
+
+
+def test_a_sum_of_fills_that_overflows_is_not_scaled_back():
+    def attend(q, k, v, live, bias):
+        return (((q @ k.mT).masked_fill(~live[:, None, None], torch.finfo().min) + bias) / 3).softmax(-1) @ v
+
+    check(attend, *qkv(), padding(0, 31), torch.full((70,), torch.finfo().min), refusal="may have overflowed")
