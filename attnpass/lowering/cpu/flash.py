@@ -57,7 +57,9 @@ def _emit(site: Site, uses_units: bool, emitter: Emitter) -> Attended:
     op = ops.reusable_plan if site.hint(site.axes.query.size * site.axes.key.size) >= MIN_SCORES_TO_REUSE else ops.plan
     plan = inputs.plan(op, site, emitter) if inputs.code or inputs.bias else None
     # Backward reads the output, whose rounding shows in the gradients. Only eager's fused kernel does the same.
-    wide = site.differentiable and problem.dtype.itemsize == 2 and not site.eager.merged_statistics
+    # With few keys it has no need of the output.
+    reads_output = site.differentiable and sympy.Le(site.axes.key.size, FEW_KEYS) is not sympy.true
+    wide = reads_output and problem.dtype.itemsize == 2 and not site.eager.merged_statistics
     flags = planned.flags(site, inputs.bias_by_distance) | (planned.Flag.WIDE_OUTPUT.value if wide else 0)
     flags |= planned.Flag.MATRIX_UNIT.value if uses_units else 0
     tensors = *planned.tensors(site, inputs, emitter), plan, planned.seed(site, emitter)

@@ -40,7 +40,10 @@ int main(int, char** arguments) {
     Backward backward(p, grad);
     for (int64_t b = 0; b < p.batches; ++b) {
       for (int64_t kv_head = 0; kv_head < p.kv_heads; ++kv_head) {
-        for (int64_t item = 0; item < Items(p).per_kv_head(); ++item) forward.run_item(Items(p).rows(p, b, kv_head, item));
+        for (int64_t item = 0; item < Items(p).per_kv_head(); ++item) {
+          const Rows rows = Items(p).rows(p, b, kv_head, item);
+          forward.run(rows, rows);
+        }
         backward.run(b, kv_head, {b, grad.query, {}}, [](int64_t) { return true; });
       }
     }

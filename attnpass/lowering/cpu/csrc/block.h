@@ -1,10 +1,10 @@
 // What forward and backward share: a block of queries laid across the vector lanes, and its scores.
 //
 // Scores are held transposed, a row per key, so K and V are read by broadcast and the softmax needs no
-// reduction across lanes. With few keys only the scores lie so: the operands stay in rows, and are not transposed.
+// reduction across lanes.
 #pragma once
 
-#include "dots.h"
+#include "groups.h"
 #include "packed.h"
 #include "product.h"
 #include "transpose.h"
@@ -23,45 +23,20 @@ class QueryBlock {
  protected:
   // With `paired`, Q, K and V stay in bfloat16 and are multiplied as Pairs.
   QueryBlock(const Problem& p, bool paired)
-      : p_(p), paired_(paired), in_rows_(p.has_few_keys()), key_words_(p.key_size >> paired),
-        queries_(kBlock * round_up(p.key_size, kLanes)), scores_((kStep + kLanes) * kPanel), bias_(kStep * kPanel),
+      : p_(p), paired_(paired), queries_(kBlock * p.key_size), scores_(kStep * kPanel), bias_(kStep * kPanel),
         spare_(kPanel * std::max<int64_t>({p.key_size, p.value_size, kStep})),
-        joined_(paired ? kStep * std::max(p.key_size, p.value_size) : 0),
-        keys_(in_words(p.key), in_rows_ ? 1 : p.keys, key_words_),
-        values_(in_words(p.value), in_rows_ ? 1 : p.keys, p.value_size >> paired),
-        key_rows_(p.key, p.key_size, to_next_head(p.key), in_rows_ ? p.queries : 0),
-        value_rows_(p.value, p.value_size, to_next_head(p.value), in_rows_ ? p.queries : 0) {
-    if (in_rows_) std::fill_n(+scores_, (p.keys + kLanes) * kPanel, 0.f);  // for the lanes without a query
-  }
-
-  // With few keys there is no time to wait for memory, so the rows of the next task are fetched during this one.
-  static int64_t to_next_head(const Strided& rows) { return rows.head_stride ? rows.head_stride : rows.batch_stride; }
-  int64_t to_next_rows(const Strided& rows) const {
-    return p_.heads == 1 && p_.blocks() > 1 ? kBlock * rows.row_stride : to_next_head(rows);
-  }
-
-  // Calls body<V>() with the number of a panel's vectors that need work. A product in panels reads them all.
-  template <class Body>
-  ATTNPASS_INLINE void with_vectors(int panel, Body body) const {
-    if (in_rows_ && rows_in(panel) <= kLanes) return body.template operator()<1>();
-    if (in_rows_ && rows_in(panel) <= 2 * kLanes) return body.template operator()<2>();
-    body.template operator()<kPanelVecs>();
-  }
+        joined_(paired ? kStep * std::max(p.key_size, p.value_size) : 0), keys_(in_words(p.key), p.keys, p.key_size >> paired),
+        values_(in_words(p.value), p.keys, p.value_size >> paired) {}
 
   bool paired() const { return paired_; }
   Strided in_words(const Strided& rows) const { return paired() ? rows.as_pairs() : rows; }
 
-  void start(int64_t b, int64_t h, int64_t block, int rows) {
-    b_ = b, h_ = h, block_ = block, first_row_ = block * kBlock;
-    rows_ = rows;
+  void start(const Rows& rows) {
+    b_ = rows.b, h_ = rows.first_head, block_ = rows.block(), first_row_ = rows.first_query;
+    rows_ = rows.queries;
     panels_ = ceil_div(rows_, kPanel);
-    all_zero_bias_ = p_.summary(b, h, block).strong_reach == 0.f;
-    const int64_t kv_head = p_.kv_head(h);
-    if (in_rows_) {
-      key_rows_.turn_to(b, kv_head), value_rows_.turn_to(b, kv_head);
-    } else {
-      keys_.turn_to(b, kv_head), values_.turn_to(b, kv_head);
-    }
+    all_zero_bias_ = p_.summary(b_, h_, block_).strong_reach == 0.f;
+    keys_.turn_to(b_, p_.kv_head(h_)), values_.turn_to(b_, p_.kv_head(h_));
     read_operand(p_.query, p_.key_size, paired() ? 1.f : p_.scale, queries_);
   }
 
@@ -69,66 +44,32 @@ class QueryBlock {
 
   // The block's rows of `from`, in the layout that `products` takes.
   void read_operand(const Strided& from, int64_t size, float factor, float* to) {
-    if (!in_rows_) return lay_across_lanes(in_words(from), size >> paired(), factor, to);
-    const int64_t width = round_up(size, kLanes);
-    from.read_rows(from.offset(b_, h_, first_row_), rows_, size, to, width, factor, to_next_rows(from));
-    std::fill(to + rows_ * width, to + round_up(rows_, 4) * width, 0.f);
+    lay_across_lanes(in_words(from), size >> paired(), factor, to);
   }
 
-  // A step's rows of K or V: `packed`, or else read from `rows`.
-  struct Step {
-    const float* packed;
-    const HeadRows& rows;
-  };
-  Step step_of(const KeyWalk& walk, PackedRows& packed, HeadRows& rows) const {
-    if (in_rows_) rows.take(walk);
-    return {in_rows_ ? nullptr : packed.of(walk), rows};
-  }
-
-  // to[key][row] = factor * the key's row . the operand's row, for one panel. Only pairs take a factor.
-  void products(const Step& step, Span span, int panel, float* operand, int64_t size, float factor, float* to) const {
-    if (in_rows_) {
-      const int64_t width = round_up(size, kLanes);
-      return step.rows.visit(span.first, span.count, [&](auto visited) {
-        dot_products<ByKey<kPanel>>(panel_of(operand, width, panel).data, rows_in(panel), width, visited, to);
-      });
-    }
+  // to[key][row] = factor * the key's row of `step` . the operand's row, for one panel. Only pairs take a factor.
+  void products(const float* step, Span span, int panel, float* operand, int64_t size, float factor, float* to) const {
     const int64_t words = size >> paired();
-    const Scalars rows{step.packed + span.first * words, words, 1};
+    const Scalars rows{step + span.first * words, words, 1};
     if (!paired()) return multiply(rows, panel_of(operand, words, panel), {to}, span.count, words);
     multiply_pairs(p_.matrix_unit, rows, panel_of(operand, words, panel), {to}, span.count, words, factor);
   }
 
   // Pairs of keys for `weighted_sums`. The matrix unit reads a row for each feature, which the buffer's second half gets.
-  void join_keys(const Step& step, int count, int64_t size) {
+  void join_keys(const float* step, int count, int64_t size) {
     if (!paired()) return;
-    Pairs::join_rows(step.packed, count, size, joined_);
+    Pairs::join_rows(step, count, size, joined_);
     if (p_.matrix_unit) transpose(joined_, size, joined_ + kStep / 2 * size, kStep / 2, ceil_div(count, 2), size);
   }
 
-  // totals = carry * totals + weights x the step's rows, for one panel. With few keys, one step is all there is.
-  template <int64_t kStride>
-  void weighted_sums(const Step& step, Span span, int panel, float* weights, int64_t size, const float* carry, float* totals) {
-    summed_ |= 1 << panel;
-    if (paired()) {
-      Pairs::round_rows(weights, kStride, span.count, kPanel, scores_);
-      const Scalars columns = p_.matrix_unit ? Scalars{joined_ + (kStep / 2 * size + span.first / 2), kStep / 2, 1}
-                                             : Scalars{joined_ + span.first / 2 * size, 1, size};
-      return multiply_add_pairs(p_.matrix_unit, columns, {scores_}, panel_of(totals, size, panel), size, ceil_div(span.count, 2), carry);
-    }
-    if (!in_rows_) {
-      const Scalars columns{step.packed + span.first * size, 1, size};
-      return multiply_add(columns, {weights, kStride}, panel_of(totals, size, panel), size, span.count, carry);
-    }
-    const int64_t width = round_up(size, kLanes);
-    step.rows.visit(span.first, span.count, [&](auto visited) {
-      add_weighted<ByKey<kStride>>(weights, rows_in(panel), width, visited, nullptr, panel_of(totals, width, panel).data);
-    });
-  }
-
-  void clear_sums(float* totals, int64_t size) {
-    summed_ = 0;
-    if (!in_rows_) std::fill_n(totals, panels_ * kPanel * size, 0.f);
+  // totals = carry * totals + weights x the step's rows, for one panel.
+  void weighted_sums(const float* step, Span span, int panel, Panel weights, int64_t size, const float* carry, float* totals) {
+    const Panel to = panel_of(totals, size, panel);
+    if (!paired()) return multiply_add({step + span.first * size, 1, size}, weights, to, size, span.count, carry);
+    Pairs::round_rows(weights.data, weights.stride, span.count, kPanel, scores_);
+    const Scalars columns = p_.matrix_unit ? Scalars{joined_ + (kStep / 2 * size + span.first / 2), kStep / 2, 1}
+                                           : Scalars{joined_ + span.first / 2 * size, 1, size};
+    multiply_add_pairs(p_.matrix_unit, columns, {scores_}, to, size, ceil_div(span.count, 2), carry);
   }
 
   int rows_in(int panel) const { return std::min(kPanel, rows_ - panel * kPanel); }
@@ -145,30 +86,18 @@ class QueryBlock {
     }
   }
 
-  // The inverse, with a factor for each of the block's rows. With `finds_nan`, returns the rows that hold one.
-  Word write_rows(float* panels, int64_t size, const Strided& to, const float* factors, bool finds_nan = false) {
-    Word with_nan = 0;
-    if (in_rows_) {
-      const int64_t width = round_up(size, kLanes);
-      for (int panel = 0; panel < panels_; ++panel) {
-        if (!(summed_ >> panel & 1)) std::fill_n(panel_of(panels, width, panel).data, kPanel * width, 0.f);
-      }
-      to.write_rows(to.offset(b_, h_, first_row_), rows_, size, panels, width, factors, to_next_rows(to));
-      if (!finds_nan || !has_nan(panels, rows_ * width)) return 0;
-      for (int row = 0; row < rows_; ++row) with_nan |= Word(has_nan(panels + row * width, width)) << row;
-      return with_nan;
-    }
+  // The inverse, with a factor for each of the block's rows. Returns whether there was a NaN.
+  bool write_rows(float* panels, int64_t size, const Strided& to, const float* factors) {
+    Flags found{};
     for (int panel = 0; panel < panels_; ++panel) {
       const Panel from = panel_of(panels, size, panel);
       for (int first = 0; first < kPanel; first += kLanes) {
         const Vec factor = load(factors + panel * kPanel + first);
-        Flags found{};
         for (int64_t d = 0; d < size; ++d) {
           const Vec x = load(from.row(d) + first) * factor;
           found |= x != x;
           store(from.row(d) + first, x);
         }
-        for (int lane = 0; finds_nan && lane < kLanes; ++lane) with_nan |= Word(found[lane] != 0) << (panel * kPanel + first + lane);
       }
       const int64_t corner = to.offset(b_, h_, first_row_ + panel * kPanel);
       if (to.dtype == Dtype::kFloat32) {
@@ -176,9 +105,9 @@ class QueryBlock {
         continue;
       }
       transpose(from.data, kPanel, spare_, size, size, rows_in(panel));
-      to.write_rows(corner, rows_in(panel), size, spare_, size, kOnes.data());
+      to.write_rows(corner, rows_in(panel), size, spare_, size);
     }
-    return with_nan;
+    return any(found);
   }
 
   Span span_of(const KeyWalk& walk, Mode mode, int panel) const {
@@ -195,7 +124,7 @@ class QueryBlock {
   }
 
   // Leaves the scaled and capped products in scores_.
-  void raw_scores(const Step& keys, Span span, int panel) {
+  void raw_scores(const float* keys, Span span, int panel) {
     products(keys, span, panel, queries_, p_.key_size, p_.scale, scores_);
     if (!p_.softcap) return;
     for (int i = 0; i < span.count * kPanel; i += kLanes) store(scores_ + i, capped(p_, load(scores_ + i)));
@@ -234,16 +163,15 @@ class QueryBlock {
     }
   }
 
-  ATTNPASS_INLINE Vec dropout_factor(const Dropout& dropout, int32_t key, int panel, int v) const {
-    return dropout.factor(lane_numbers() + uint32_t(first_row_ + panel * kPanel + v * kLanes), UintVec{} + uint32_t(key));
+  DropoutLanes dropout_in(int panel, int v) const {
+    const Dropout dropout(p_, b_, h_);
+    return {p_, lane_numbers() + uint32_t(dropout.row_seed + first_row_ + panel * kPanel + v * kLanes), UintVec{} + dropout.key_seed};
   }
 
   const Problem& p_;
-  const bool paired_, in_rows_;
-  const int64_t key_words_;
+  const bool paired_;
   Scratch queries_, scores_, bias_, spare_, joined_;
   PackedRows keys_, values_;
-  HeadRows key_rows_, value_rows_;
   int64_t b_ = 0, h_ = 0, block_ = 0, first_row_ = 0;
   int rows_ = 0, panels_ = 0;
 
@@ -274,7 +202,6 @@ class QueryBlock {
 
   LastTile last_tile_;
   bool all_zero_bias_ = false;
-  int summed_ = 0;  // a bit for each panel that had a key
 };
 
 }  // namespace attnpass

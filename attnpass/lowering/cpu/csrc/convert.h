@@ -18,7 +18,8 @@ ATTNPASS_INLINE Vec widen(const c10::BFloat16* from) {
 #if defined(__AVX512F__) && ATTNPASS_LANES == 16
   return (Vec)((UintVec)_mm512_cvtepu16_epi32(load<__m256i>(from)) << 16);
 #elif defined(__AVX2__) && ATTNPASS_LANES == 8
-  return (Vec)((UintVec)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16);
+  const UintVec bytes = lane_numbers() * 0x02020000u + 0x01008080u;  // two zeros, then the lane's number
+  return (Vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(from)), (__m256i)bytes);
 #else
   return (Vec)(__builtin_convertvector(load<ShortVec>(from), UintVec) << 16);
 #endif
@@ -27,7 +28,13 @@ ATTNPASS_INLINE Vec widen(const c10::BFloat16* from) {
 // Rounds to nearest, and ties to even.
 ATTNPASS_INLINE void narrow(c10::BFloat16* to, Vec x) {
   const UintVec bits = (UintVec)(x != x ? splat(kNaN) : x);
-  store(to, __builtin_convertvector((bits + 0x7fffu + (bits >> 16 & 1u)) >> 16, ShortVec));
+  const UintVec rounded = bits + 0x7fffu + (bits >> 16 & 1u);
+#if defined(__AVX2__) && ATTNPASS_LANES == 8
+  const __m256i halves = _mm256_shuffle_epi8((__m256i)rounded, _mm256_set1_epi64x(0x0f0e0b0a07060302));
+  store(to, _mm_blend_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1), 12));
+#else
+  store(to, __builtin_convertvector(rounded >> 16, ShortVec));
+#endif
 }
 
 #if defined(__AVX512F__) && ATTNPASS_LANES == 16

@@ -21,8 +21,8 @@ inline bool is_plain(const Problem& p) {
 inline bool torch_is_faster(const Problem& p) {
   const bool is_grouped = p.heads != p.kv_heads, is_narrow = p.key_size <= 64;
   if (p.has_few_keys()) return false;
-  if (p.uses_unit()) return p.queries == 1 ? is_narrow && !is_grouped : !p.are_few(p.queries) && p.queries <= 32;
-  return kLanes == 16 && p.query.dtype == Dtype::kFloat32 && is_grouped && is_narrow && p.are_few(p.queries) &&
+  if (p.uses_unit()) return p.queries == 1 ? is_narrow && !is_grouped : !p.takes_groups() && p.queries <= 32;
+  return kLanes == 16 && p.query.dtype == Dtype::kFloat32 && is_grouped && is_narrow && p.queries <= 42 &&
          4 * p.queries > p.key_size;
 }
 

@@ -58,7 +58,7 @@ class HiddenKeys {
  private:
   bool all_alike(float reach) const {
     auto absorbs = [](float fill, float term) { return fill + term == fill && fill - term == fill; };
-    const bool any_faint = bias_.faint_min != kInf || bias_.strong_reach == kInf;
+    const bool any_faint = bias_.has_faint() || bias_.strong_reach == kInf;
     if (fills_) return !any_faint && absorbs(p_.fill, reach + (p_.hidden_adds_bias ? bias_.strong_reach : 0.f));
     return !p_.plan.header().instructions && bias_.faint_min == bias_.faint_max && absorbs(bias_.faint_max, reach);
   }

@@ -58,6 +58,9 @@ class KeyWalk {
     return true;
   }
 
+  // Where the next step will start, or the number of keys if this one is the last.
+  int64_t upcoming() { return position_ < tile_keys_ || open_next_tile() ? tile_start_ + position_ : p_.keys; }
+
   bool adjacent() const { return keys[count - 1] - keys[0] == count - 1; }
 
   int count = 0;

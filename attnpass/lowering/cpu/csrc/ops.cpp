@@ -7,6 +7,7 @@
 #include "forward.h"
 #include "matrix_unit.h"
 #include "plan_op.h"
+#include "results.h"
 
 namespace attnpass {
 namespace {
@@ -104,15 +105,19 @@ std::tuple<Tensor, Tensor, Tensor> attend(const Tensor& query, const Tensor& key
   }
   const Items items(p);
   const int64_t count = p.batches * p.kv_heads * items.per_kv_head(), shares = forward_key_shares(p, thread_count());
-  const int64_t floats = items.heads * p.queries * RowResults::floats_per_row(p);
+  const int64_t floats = items.heads * p.queries * Forward::floats_per_row(p);
   const Scratch partial(shares > 1 ? count * shares * floats : 0);
   std::vector<std::atomic<int64_t>> done(shares > 1 ? count : 0);
   run_tasks(count * shares, cost_of(p), [&] {
-    return [&, forward = Forward(p), lease = MatrixUnitLease{!!p.matrix_unit}](int64_t task) mutable {
+    return [&, forward = Forward(p), lease = MatrixUnitLease{!!p.matrix_unit}, next = Rows{}, expected = int64_t{-1}](int64_t task) mutable {
+      if (shares == 1) {
+        const Rows rows = task == expected ? next : items.in_forward(p, task);
+        next = items.in_forward(p, expected = task + 1);
+        return forward.run(rows, next);
+      }
       const int64_t item = task / shares;
       const Rows rows = items.in_forward(p, item);
-      if (shares == 1) return forward.run_item(rows);
-      forward.run(rows, {task % shares, shares}, partial + task * floats);
+      forward.run_share(rows, {task % shares, shares}, partial + task * floats);
       if (++done[item] == shares) forward.join(rows, partial + item * shares * floats, shares, floats);
     };
   });
@@ -171,6 +176,7 @@ TORCH_LIBRARY_IMPL(attnpass, Autograd, library) { library.impl("attend", torch::
 
 TORCH_LIBRARY_IMPL(attnpass, CPU, library) {
   library.impl("plan", plan);
+  library.impl("snapshot", [](const Tensor& x) { return new_result(x.sizes(), x.scalar_type()).copy_(x); });
   library.impl("attend", attend);
   library.impl("attend_differentiable", attend);
   library.impl("attend_backward", attend_backward);

@@ -26,8 +26,10 @@ class PackedRows {
 
   const float* of(const KeyWalk& walk) {
     const int32_t first = walk.keys[0];
-    for (int k = 0; !in_place_ && walk.adjacent() && k < walk.count; ++k) row(first + k);
-    if (walk.adjacent() && (in_place_ || slot(first) + walk.count <= slots_)) return row(first);
+    if (walk.adjacent() && (in_place_ || slot(first) + walk.count <= slots_)) {
+      for (int k = in_place_ ? walk.count : count_held(first, walk.count); k < walk.count; ++k) row(first + k);
+      return row(first);
+    }
     for (int k = 0; k < walk.count; ++k) std::copy_n(row(walk.keys[k]), size_, scattered_ + k * size_);
     return scattered_;
   }
@@ -37,6 +39,14 @@ class PackedRows {
   static constexpr int64_t kMostSlots = 8192;
 
   int64_t slot(int32_t key) const { return key & (slots_ - 1); }
+
+  // All of them, or else zero.
+  int count_held(int32_t first, int count) const {
+    const int32_t* const held = held_.data() + slot(first);
+    int32_t differs = 0;
+    for (int k = 0; k < count; ++k) differs |= held[k] ^ (first + k);
+    return differs ? 0 : count;
+  }
 
   ATTNPASS_INLINE const float* row(int32_t key) {
     if (in_place_) return from_.floats(head_ + key * size_);

@@ -43,6 +43,8 @@ struct BiasSummary {
   float faint_min, faint_max;  // +inf and -inf if nothing is faint
   float strong_reach;          // the largest magnitude among the other entries
   float unused;
+
+  bool has_faint() const { return faint_min != kInf; }
 };
 
 struct Header {
@@ -103,7 +105,7 @@ class Plan {
   bool hides_nothing() const {
     const auto* first = reinterpret_cast<const BiasSummary*>(values(header().summary, 0, 0));
     const auto* last = reinterpret_cast<const BiasSummary*>(values(header().summary, 0, 0) + header().summary.size());
-    return !header().instructions && std::all_of(first, last, [](BiasSummary x) { return x.faint_min == kInf; });
+    return !header().instructions && std::all_of(first, last, [](BiasSummary x) { return !x.has_faint(); });
   }
 
   // The words of one tile by the program alone.
@@ -132,7 +134,7 @@ class Plan {
   // The words of one tile, with faint entries of the bias hidden too.
   void visible(int64_t b, int64_t h, int64_t block, int64_t first_key, int count, Word* words) const {
     kept(b, h, block, first_key, count, words);
-    if (!header().strong.size()) return;
+    if (!header().strong.size() || !summary(b, h, block).has_faint()) return;
     Word strong[kBlock];
     look_up(header().strong, 1, b, h, block, first_key, count, strong);
     for (int k = 0; k < count; ++k) words[k] &= strong[k];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bit>
+#include <optional>
 #include <vector>
 
 #include "plan.h"
@@ -45,11 +46,39 @@ inline void pack_table(const Strided& table, int64_t offset, int64_t rows, int64
   });
 }
 
-// Entries below `faint_below` count as faint. Works on bit patterns, whose reductions vectorise.
+// The largest magnitude's bits, unless an entry is faint.
+inline std::optional<uint32_t> reach_if_all_strong(const Strided& bias, int64_t offset, int64_t rows, int64_t columns, float faint_below) {
+  if (bias.column_stride != 1) return {};
+  if (bias.row_stride == 0 || bias.row_stride == columns) columns *= bias.row_stride ? rows : 1, rows = 1;
+  if (columns < kLanes) return {};
+  UintVec reach{};
+  Flags faint{};
+  with_element_type(bias.dtype, [&]<class Element>(Element) {
+    for (int64_t row = 0; row < rows && !any(faint); ++row) {
+      const Element* const from = static_cast<const Element*>(bias.data) + offset + row * bias.row_stride;
+      auto take = [&](int64_t k) {
+        const Vec x = widen(from + k);
+        const UintVec magnitude = (UintVec)x & 0x7fffffffu;
+        faint |= x < faint_below, reach = magnitude > reach ? magnitude : reach;
+      };
+      take(columns - kLanes);
+      for (int64_t first = 0; first < columns && !any(faint); first += 1024) {
+        each_vector(std::min<int64_t>(1024, (columns - first) / kLanes * kLanes), [&](int64_t k) { take(first + k); });
+      }
+    }
+  });
+  if (any(faint)) return {};
+  for (int lane = 1; lane < kLanes; ++lane) reach[0] = std::max(reach[0], reach[lane]);
+  return reach[0];
+}
+
+// Entries below `faint_below` count as faint. If there are none, the words are not read, and may stay unwritten.
+// Works on bit patterns, whose reductions vectorise.
 inline BiasSummary pack_bias(const Strided& bias, int64_t offset, int64_t rows, int64_t columns, float faint_below,
                              Word* words) {
-  uint32_t lowest = 0, highest = ~0u, reach = 0;
-  pack_words(rows, columns, bias.row_stride == 0, words, [&](int64_t row, int64_t first, int count, uint8_t* flags) {
+  const std::optional<uint32_t> plain = reach_if_all_strong(bias, offset, rows, columns, faint_below);
+  uint32_t lowest = 0, highest = ~0u, reach = plain.value_or(0);
+  pack_words(rows, plain ? 0 : columns, bias.row_stride == 0, words, [&](int64_t row, int64_t first, int count, uint8_t* flags) {
     float spare[2048];
     const float* __restrict values = bias.row(offset + row * bias.row_stride + first * bias.column_stride, count, spare);
     uint32_t low = lowest, high = highest, far = reach;
@@ -79,6 +108,7 @@ class TileSorter {
       if (!step.compares()) continue;
       rows_[&step - plan_.begin()] = Range::of(plan_.values(step.first, b, h) + block * kBlock, plan_.rows_in(block));
     }
+    has_faint_ = plan_.summary(b, h, block).has_faint();
     sort_span(block, 1, 0, tiles_, states);
   }
 
@@ -132,7 +162,7 @@ class TileSorter {
         stack[depth++] = compare_ranges(step.opcode, rows_[&step - plan_.begin()], columns(step, node));
       }
     }
-    return plan_.header().strong.size() ? std::min(stack[0], kPartial) : stack[0];
+    return has_faint_ ? std::min(stack[0], kPartial) : stack[0];
   }
 
   Tile by_words(int64_t block, int64_t tile) const {
@@ -146,6 +176,7 @@ class TileSorter {
 
   Plan plan_;
   int64_t tiles_, b_ = -1, h_ = -1;
+  bool has_faint_ = false;
   std::vector<Range> rows_, columns_;
 };
 

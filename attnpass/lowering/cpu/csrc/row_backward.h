@@ -1,161 +1,106 @@
-// What backward knows of a row, and the backward pass for a few queries.
+// The backward pass for a few queries or a few keys.
 #pragma once
 
-#include "hidden.h"
-#include "shares.h"
+#include "gradients.h"
+#include "rows.h"
 
 namespace attnpass {
 
-struct Gradients {
-  Strided out, log_sum_exp;  // given
-  Strided query;             // written once per row and share of the keys
-  // Summed in float32. One thread owns each part, which makes the sums deterministic.
-  Strided key, value, bias;
-  Strided row_dot;  // grad_out . out - grad_lse, from which the gradient of the sinks follows
-};
-
-// The parts of the gradients that one task writes.
-struct Owned {
-  int64_t key_slice;  // its batch entry of Gradients::key and value
-  Strided grad_query;
-  KeyShare keys;
-};
-
-// One key head's gradient for K or V, whose rows are adjacent, while a task adds to its share of them.
-class KeySums {
- public:
-  KeySums(const Problem& p, const Strided& result, int64_t size)
-      : p_(p), result_(result), size_(size), is_one_visit_(Items(p).per_kv_head() == 1 && p.are_few(p.queries)),
-        is_staged_(!is_one_visit_ && result.dtype != Dtype::kFloat32), staged_(is_staged_ ? p.keys * size : 0) {}
-
-  void start(const Owned& owned, int64_t kv_head) {
-    head_ = result_.offset(owned.key_slice, kv_head, 0), share_ = owned.keys;
-    if (is_one_visit_ && !p_.plan) return;  // every row will be written
-    each_run([&](int64_t first, int64_t count) {
-      is_staged_ ? void(std::fill_n(staged_ + first, count, 0.f)) : result_.fill(head_ + first, count, 0.f);
-    });
-  }
-
-  float* floats() const { return is_staged_ ? +staged_ : result_.floats(head_); }
-
-  // A single visit writes each row at once, in the result's own type.
-  void add(const float* factors, const float* rows, int count, const KeyWalk& walk) const {
-    if (!is_one_visit_) return outer_products<true>(factors, rows, count, size_, walk, floats());
-    with_element_type(result_.dtype, [&](auto element) {
-      outer_products<false>(factors, rows, count, size_, walk, static_cast<decltype(element)*>(result_.data) + head_);
-    });
-  }
-
-  void finish() const {
-    if (is_staged_) each_run([&](int64_t first, int64_t count) { result_.write(head_ + first, count, staged_ + first); });
-  }
-
- private:
-  template <class Body>
-  void each_run(Body body) const {
-    for (int64_t key = share_.index * KeyShare::kRun; key < p_.keys; key += share_.count * KeyShare::kRun) {
-      body(key * size_, std::min<int64_t>(KeyShare::kRun, p_.keys - key) * size_);
-    }
-  }
-
-  const Problem& p_;
-  const Strided& result_;
-  const int64_t size_;
-  const bool is_one_visit_, is_staged_;
-  Scratch staged_;
-  int64_t head_ = 0;
-  KeyShare share_;
-};
-
-struct RowFacts {
-  float max, log_sum, dot;
-  bool as_written;
-
-  RowFacts(const Problem& p, const Gradients& grad, const Owned& owned, HiddenKeys& hidden, int64_t b, int64_t h,
-           int64_t row, const float* grad_out, const float* out) {
-    typedef double WideVec __attribute__((vector_size(32)));
-    const int64_t at = p.row_max.offset(b, h, row);
-    WideVec sums[2] = {};
-    int64_t d = 0;
-    for (; d + 8 <= p.value_size; d += 8) {
-      for (int i = 0; i < 2; ++i) sums[i] += __builtin_convertvector(load<Quad>(grad_out + d + 4 * i) * load<Quad>(out + d + 4 * i), WideVec);
-    }
-    sums[0] += sums[1];
-    double total = (sums[0][0] + sums[0][1]) + (sums[0][2] + sums[0][3]) - (grad.log_sum_exp ? *grad.log_sum_exp.floats(at) : 0.f);
-    for (; d < p.value_size; ++d) total += grad_out[d] * out[d];
-    dot = total, max = *p.row_max.floats(at), log_sum = *p.row_log_sum.floats(at);
-    if (owned.keys.index == 0) *grad.row_dot.floats(at) = dot;
-    as_written = max == -kInf ? p.empty_is_nan : hidden.judge(h, row, max) != Verdict::kSettled;
-    if (max == -kInf) max = p.empty_is_nan ? kNaN : 0.f;
-  }
-};
-
 class RowBackward : RowScores {
  public:
-  RowBackward(const Problem& p, const Gradients& grad)
-      : RowScores(p), grad_(grad), hidden_(p), grad_outs_(kMostRows * value_width_), grad_queries_(kMostRows * key_width_),
-        grad_scores_(kMostRows * kStep), spare_(p.value_size) {}
+  RowBackward(const Problem& p, BackwardState& state)
+      : RowScores(p, 2.5f, {{state.grad.out, p.value_size}, {state.grad.query, p.key_size}},
+                  {{state.grad.key, state.key_sums.is_staged() ? 0 : p.key_size},
+                   {state.grad.value, state.value_sums.is_staged() ? 0 : p.value_size}}),
+        grad_(state.grad), facts_(state.facts), key_sums_(state.key_sums), value_sums_(state.value_sums),
+        grad_out_rows_(grad_.out, p.value_size, kMostRows), grad_outs_(p.value_size), grad_queries_(p.key_size),
+        grad_buffer_(kScoreFloats), slopes_(p.softcap ? kScoreFloats : 0) {}
 
-  void run(const Rows& rows, const Owned& owned, const KeySums& key_sums, const KeySums& value_sums) {
-    start(rows);
-    read_rows(grad_.out, p_.value_size, grad_outs_);
-    const int count = rows.count();
-    Mode mode = Mode::kVisible;
-    hidden_.start(rows.b, rows.first_head, rows.first_query / kBlock);
-    for (int row = 0; row < count; ++row) {
-      const RowFacts facts(p_, grad_, owned, hidden_, rows.b, rows.head(row), rows.query(row), grad_outs_ + row * value_width_,
-                           p_.out.row(rows.offset(p_.out, row), p_.value_size, spare_));
-      row_max_[row] = facts.max, row_log_sum_[row] = facts.log_sum, row_dot_[row] = facts.dot;
-      if (facts.as_written) mode = Mode::kAsWritten;
-    }
-    std::fill_n(+grad_queries_, count * key_width_, 0.f);
-    for (KeyWalk keys = walk(mode, owned.keys); keys.next();) {
-      raw_scores(keys);
-      values_.take(keys);
-      values_.visit(0, keys.count,
-                    [&](auto values) { dot_products<ByRow>(grad_outs_, count, value_width_, values, grad_scores_); });
-      for (int row = 0; row < count; ++row) through_softmax(keys, mode, row);
-      keys_.visit(0, keys.count, [&](auto visited) {
-        visited.ahead = 0;
-        add_weighted<ByRow>(grad_scores_, count, key_width_, visited, kOnes.data(), grad_queries_);
-      });
-      value_sums.add(scores_, grad_outs_, count, keys), key_sums.add(grad_scores_, queries_, count, keys);
-    }
-    for (int row = 0; row < count; ++row) {
-      owned.grad_query.write(rows.offset(owned.grad_query, row), p_.key_size, grad_queries_ + row * key_width_, p_.scale);
-    }
+  void run(const Rows& rows, const Rows& next, const Owned& owned) {
+    with_group_size(rows.count(), [&]<int G>() { run<G>(rows, next, owned); });
   }
 
  private:
-  // Turns a row's scores into weights, and the gradients of its weights into those of its scores.
-  void through_softmax(const KeyWalk& keys, Mode mode, int row) {
-    float *const scores = scores_of(row), *const grads = grad_scores_ + row * kStep;
-    float slopes[kStep];
-    for (int k = 0; p_.softcap && k < keys.count; k += kLanes) store(slopes + k, slope_of_cap(p_, load(scores + k)));
-    const bool masks = mask_scores(keys, mode, row), as_written = mode == Mode::kAsWritten;
-    const Dropout dropout(p_, rows_.b, rows_.head(row));
-    for (int k = 0; k < keys.count; k += kLanes) {
-      const Vec weights = exp_nonpositive(load(scores + k) - row_max_[row] - row_log_sum_[row]);
-      const Vec kept = p_.dropout ? dropout_factor(dropout, keys, row, k) : splat(1.f);
-      auto if_shown = [&](Vec x, bool adds) { return !masks || (as_written && adds) ? x : load<Flags>(shown_ + k) ? x : Vec{}; };
-      const Vec grad = weights * (load(grads + k) * kept - row_dot_[row]);
-      if (grad_.bias) add_to_bias(keys, row, k, if_shown(grad, p_.hidden_adds_bias));
-      store(scores + k, weights * kept);
-      store(grads + k, if_shown(p_.softcap ? grad * load(slopes + k) : grad, p_.hidden_adds_score));
+  template <int G>
+  void run(const Rows& rows, const Rows& next, const Owned& owned) {
+    const RowList queries = start<G>(rows, next, true), grad_outs = grad_out_rows_.take(rows, true);
+    grad_outs_.lay<G>(grad_outs, groups_, 1.f, in_quads_);
+    const Mode mode = facts_.read(rows);
+    if (owned.keys.count > 1) facts_.add_output_products(rows);
+    grad_queries_.clear();
+    for (KeyWalk walk = this->walk(mode, owned.keys); walk.next();) {
+      const RowList keys = raw_scores<G>(walk, mode);
+      // If one step has all the keys, its weights give the product with the output, which then is not read.
+      const bool starts = grad_queries_.is_empty() && owned.keys.count == 1, is_whole = starts && is_last_step_;
+      if (starts && !is_whole) facts_.add_output_products(rows);
+      for (int i = 0; p_.softcap && i < scores_.size(); i += kLanes) store(slopes_ + i, slope_of_cap(p_, load(buffer_ + i)));
+      mask_scores<G>(walk, mode);
+      const GroupScores grads{grad_buffer_, groups_, scores_.stride, scores_.ends};
+      grad_outs_.dots<G>(value_rows_.take(rows.b, kv_head_, walk, in_quads_), grads, ahead_);
+      through_softmax<G>(walk, mode, is_whole);
+      if (is_whole && grad_queries_.can_skip_totals()) {
+        grad_queries_.write_at_once(OverKeys<G>{grads, nullptr}, keys, rows, owned.grad_query, ahead_);
+      } else {
+        grad_queries_.add(OverKeys<G>{grads, nullptr}, keys, ahead_);
+      }
+      value_sums_.add(OverRows<G>{scores_, rows.count(), walk.count}, grad_outs, walk, ahead_);
+      key_sums_.add(OverRows<G>{grads, rows.count(), walk.count}, queries, walk, ahead_);
+    }
+    grad_queries_.write(rows, owned.grad_query);
+    facts_.write_dots(rows, owned);
+  }
+
+  // Turns the scores into weights, and the gradients of the weights into those of the products.
+  template <int G>
+  void through_softmax(const KeyWalk& walk, Mode mode, bool is_whole) {
+    const int stride = scores_.stride, real = walk.count * G;
+    const bool as_written = mode == Mode::kAsWritten, hides = hides_, drops = p_.dropout;
+    const float scale = p_.scale;
+    for (int group = 0; group < groups_; ++group) {
+      float* const scores = scores_.of(group);
+      const Vec max = by_row<G>(facts_.max + group * G), log_sum = by_row<G>(facts_.log_sum + group * G);
+      for (int i = 0; i < stride; i += kLanes) store(scores + i, load(scores + i) - max - log_sum);
+    }
+    exponentiate(buffer_, scores_.size());
+    for (int group = 0; group < groups_; ++group) {
+      float *const weights = scores_.of(group), *const grads = grad_buffer_ + group * stride;
+      const auto shown = shown_in<G>(walk, group);
+      auto if_shown = [&](int i, Vec x, bool hidden_counts) { return !hides || (as_written && hidden_counts) ? x : shown(i) ? x : Vec{}; };
+      // The gradients become weight x gradient, and the weights those that dropout leaves.
+      Vec dot{}, kept[kStep * G / kLanes];
+      if (drops) {
+        const auto factor = dropout_in<G>(walk, group);
+        for (int i = 0; i < stride; i += kLanes) store(grads + i, load(grads + i) * (kept[i / kLanes] = factor(i)));
+      }
+      for (int i = 0; is_whole && i < stride; i += kLanes) {
+        dot += (Flags)lane_numbers() < real - i ? if_shown(i, load(weights + i) * load(grads + i), true) : Vec{};
+      }
+      dot = folded<G>(dot, std::plus{}) + by_row<G>(facts_.dot + group * G);
+      if (is_whole) std::memcpy(facts_.dot + group * G, &dot, 4 * G);
+      for (int i = 0; i < stride; i += kLanes) {
+        const Vec grad = load(weights + i) * (load(grads + i) - dot);
+        if (grad_.bias) add_to_bias<G>(walk, group, i / G, if_shown(i, grad, p_.hidden_adds_bias));
+        if (drops) store(weights + i, load(weights + i) * kept[i / kLanes]);
+        store(grads + i, if_shown(i, p_.softcap ? grad * load(slopes_ + group * stride + i) : grad, p_.hidden_adds_score) * scale);
+      }
     }
   }
 
-  void add_to_bias(const KeyWalk& keys, int row, int first, Vec grad) const {
-    float* to = grad_.bias.floats(rows_.offset(grad_.bias, row));
-    for (int lane = 0; lane < std::min(kLanes, keys.count - first); ++lane) {
-      to[keys.keys[first + lane] * grad_.bias.column_stride] += grad[lane];
+  template <int G>
+  ATTNPASS_INLINE void add_to_bias(const KeyWalk& walk, int group, int first, Vec grad) const {
+    for (int r = 0; r < std::min(G, rows_.count() - group * G); ++r) {
+      float* to = grad_.bias.floats(rows_.offset(grad_.bias, group * G + r));
+      for (int k = 0; k < std::min(kLanes / G, walk.count - first); ++k) to[walk.keys[first + k] * grad_.bias.column_stride] += grad[k * G + r];
     }
   }
 
   const Gradients& grad_;
-  HiddenKeys hidden_;
-  Scratch grad_outs_, grad_queries_, grad_scores_, spare_;
-  float row_max_[kMostRows], row_log_sum_[kMostRows], row_dot_[kMostRows];
+  RowFacts& facts_;
+  KeySums &key_sums_, &value_sums_;
+  RowSource grad_out_rows_;
+  RowOperand grad_outs_;
+  RowTotals grad_queries_;
+  Scratch grad_buffer_, slopes_;
 };
 
 }  // namespace attnpass

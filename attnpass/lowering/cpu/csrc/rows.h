@@ -1,187 +1,177 @@
-// What forward and backward share for a few queries, where a panel would be mostly empty: decoding, and a block's tail.
+// What forward and backward share for a few queries or a few keys: decoding, short sequences, and a block's tail.
 #pragma once
+
+#include <array>
 
 #include "dots.h"
 #include "softmax.h"
+#include "sums.h"
+#include "upcoming.h"
 
 namespace attnpass {
 
-constexpr int kMostRows = 64;
-
-// Some neighbouring queries of one block, in heads that share K, V and the mask.
-struct Rows {
-  int64_t b, first_head, first_query;
-  int heads, queries;
-
-  int count() const { return heads * queries; }
-  int64_t head(int row) const { return heads == 1 ? first_head : first_head + row / queries; }
-  int64_t query(int row) const { return first_query + (heads == 1 ? row : row % queries); }
-  Rows only(int row) const { return {b, head(row), query(row), 1, 1}; }
-  int64_t offset(const Strided& tensor, int row) const { return tensor.offset(b, head(row), query(row)); }
-
-  template <class Body>
-  ATTNPASS_INLINE void each(Body body) const {
-    for (int h = 0; h < heads; ++h) {
-      for (int i = 0; i < queries; ++i) body(h * queries + i, first_head + h, first_query + i);
-    }
-  }
-};
-
 class RowScores {
  protected:
-  explicit RowScores(const Problem& p)
-      : p_(p), key_width_(round_up(p.key_size, kLanes)), value_width_(round_up(p.value_size, kLanes)),
-        step_(step_for(p)), queries_(kMostRows * key_width_), scores_(kMostRows * kStep),
-        keys_(p.key, p.key_size, step_ * p.key.row_stride, p.heads / p.kv_heads * p.queries),
-        values_(p.value, p.value_size, step_ * p.value.row_stride, p.heads / p.kv_heads * p.queries) {}
+  static constexpr int kScoreFloats = kMostRows * kStep + (kMostGroups + 4) * kLanes;
+
+  // `passes` counts the products that a score takes part in, in pairs.
+  RowScores(const Problem& p, float passes, std::vector<Fetched> per_query, std::vector<Fetched> per_key)
+      : p_(p), step_(step_for(p)), work_(passes * (p.key_size + p.value_size) / kLanes), query_rows_(p.query, p.key_size, kMostRows),
+        key_rows_(p.key, p.key_size, step_), value_rows_(p.value, p.value_size, step_), queries_(p.key_size),
+        buffer_(kScoreFloats), ahead_(p, std::move(per_query), std::move(per_key)), bias_(p.bias ? kMostRows * kStep : 0) {}
 
   // A step's rows should stay in the first-level cache while all queries pass over them.
   static int step_for(const Problem& p) {
+    if (p.keys <= kBlock) return p.keys;
     const int64_t floats = p.key.dtype == Dtype::kFloat32 ? 4096 : 8192;
     return std::clamp<int64_t>(floats / p.key_size / 32 * 32, 32, kStep);
   }
 
-  void start(const Rows& rows) {
-    rows_ = rows;
-    const int64_t kv_head = p_.kv_head(rows.first_head);
-    keys_.turn_to(rows.b, kv_head), values_.turn_to(rows.b, kv_head);
-    read_rows(p_.query, p_.key_size, queries_, p_.scale);
-    rows.each([&](int row, int64_t h, int64_t query) {
-      bit_[row] = query % kBlock, bias_rows_[row] = p_.bias.offset(rows.b, h, query);
-      has_bias_[row] = p_.bias && p_.summary(rows.b, h, query / kBlock).strong_reach != 0.f;
-    });
-  }
-
-  void read_rows(const Strided& from, int64_t size, float* to, float factor = 1.f) const {
-    const int64_t width = round_up(size, kLanes);
-    for (int row = 0; row < rows_.count(); row += rows_.queries) {
-      from.read_rows(rows_.offset(from, row), rows_.queries, size, to + row * width, width, factor);
+  template <int G>
+  RowList start(const Rows& rows, const Rows& next, bool wants_floats) {
+    rows_ = rows, next_ = next, kv_head_ = p_.kv_head(rows.first_head);
+    groups_ = ceil_div(rows.count(), G);
+    // Quads need floats, and widening the keys into a copy pays only if many groups read it.
+    in_quads_ = G == 4 && (p_.key.dtype == Dtype::kFloat32 || (groups_ > 1 && 64 * groups_ > p_.key_size));
+    const RowList queries = query_rows_.take(rows, wants_floats);
+    queries_.lay<G>(queries, groups_, p_.scale, in_quads_);
+    has_bias_ = has_bits_ = false;
+    for (int h = 0; p_.bias && h < rows.heads; ++h) has_bias_ |= p_.summary(rows.b, rows.first_head + h, rows.block()).strong_reach != 0.f;
+    for (int h = 0; p_.dropout && h < rows.heads; ++h) {
+      const Dropout dropout(p_, rows.b, rows.first_head + h);
+      for (int i = 0; i < rows.queries; ++i) row_seeds_[h * rows.queries + i] = dropout.row_seed + rows.first_query + i;
+      std::fill_n(key_seeds_ + h * rows.queries, rows.queries, dropout.key_seed);
     }
+    return queries;
   }
 
   KeyWalk walk(Mode mode, KeyShare share) {
     const Word wanted = low_bits(rows_.queries) << (rows_.first_query % kBlock);
-    return {p_, mode, rows_.b, rows_.first_head, rows_.first_query / kBlock, wanted, last_tile_, share, step_};
+    return {p_, mode, rows_.b, rows_.first_head, rows_.block(), wanted, last_tile_, share, step_};
   }
 
-  // Leaves the scaled and capped products in scores_.
-  void raw_scores(const KeyWalk& walk) {
-    keys_.take(walk);
-    keys_.visit(0, walk.count, [&](auto keys) { dot_products<ByRow>(queries_, rows_.count(), key_width_, keys, scores_); });
-    for (int row = 0; p_.softcap && row < rows_.count(); ++row) {
-      for (int k = 0; k < walk.count; k += kLanes) store(scores_of(row) + k, capped(p_, load(scores_of(row) + k)));
+  // Leaves the scaled and capped products in scores_, and returns the step's keys.
+  template <int G>
+  RowList raw_scores(KeyWalk& walk, Mode mode) {
+    hides_ = mode == Mode::kAsWritten || (!walk.all_full && rows_.queries > 1);
+    if (hides_ && !has_bits_) find_bits<G>();
+    int visited = 0;
+    for (int group = 0; group < groups_; ++group) {
+      int end = walk.count;
+      while (hides_ && mode == Mode::kVisible && end && !(walk.words[end - 1] & group_bits_[group])) --end;
+      visited += ends_[group] = end;
+    }
+    scores_ = {buffer_, groups_, int(round_up(walk.count * G, kLanes)), ends_};
+    look_ahead(walk.upcoming(), G * visited * work_);
+    const RowList keys = key_rows_.take(rows_.b, kv_head_, walk, in_quads_);
+    queries_.dots<G>(keys, scores_, ahead_);
+    for (int i = 0; p_.softcap && i < scores_.size(); i += kLanes) store(buffer_ + i, capped(p_, load(buffer_ + i)));
+    return keys;
+  }
+
+  // Which of a vector's scores the mask shows.
+  template <int G>
+  ATTNPASS_INLINE auto shown_in(const KeyWalk& walk, int group) const {
+    return [low = by_row<G, UintVec>(low_bits_ + group * G), high = by_row<G, UintVec>(high_bits_ + group * G), words = +walk.words](int i) {
+      const UintVec a = load<UintVec>(words + i / G), b = G == 1 ? load<UintVec>(words + i + kLanes / 2) : a;
+      return ((mapped<[](int lane) { return lane / G * 2; }>(a, b) & low) | (mapped<[](int lane) { return lane / G * 2 + 1; }>(a, b) & high)) != 0;
+    };
+  }
+
+  // Also fills the lanes past the last key with -inf.
+  template <int G>
+  void mask_scores(const KeyWalk& walk, Mode mode) {
+    const bool biased = has_bias_ || (p_.bias && mode == Mode::kAsWritten), hides = hides_;
+    const int width = round_up(walk.count, kLanes), stride = scores_.stride, rest = walk.count * G % kLanes;
+    if (biased) read_bias(walk, width);
+    for (int group = 0; (biased || hides || rest) && group < groups_; ++group) {
+      float* const scores = scores_.of(group);
+      const auto shown = shown_in<G>(walk, group);
+      if (biased || mode == Mode::kAsWritten) {
+        const float* const rows = bias_ + group * G * width;
+        for (int k = 0; k < width; k += kLanes) {
+          Vec bias[G] = {};
+          for (int r = 0; biased && r < G; ++r) bias[r] = load(rows + r * width + k);
+          interleave(bias);
+          ATTNPASS_UNROLL
+          for (int v = 0; v < G; ++v) {
+            const int i = k * G + v * kLanes;
+            if (i < stride) store(scores + i, masked(p_, mode, load(scores + i), bias[v], hides ? shown(i) : ~Flags{}));
+          }
+        }
+      } else if (hides) {
+        for (int i = 0; i < stride; i += kLanes) store(scores + i, shown(i) ? load(scores + i) : splat(-kInf));
+      }
+      if (rest) store(scores + stride - kLanes, (Flags)lane_numbers() < rest ? load(scores + stride - kLanes) : splat(-kInf));
     }
   }
 
-  float* scores_of(int row) const { return scores_ + row * kStep; }
-
-  // Masks a row's scores, and pads them with -inf. Returns whether shown_ was filled.
-  bool mask_scores(const KeyWalk& walk, Mode mode, int row) {
-    float* const scores = scores_of(row);
-    const int padded = round_up(walk.count, kLanes);
-    const bool biased = has_bias_[row] || (p_.bias && mode == Mode::kAsWritten);
-    const bool masks = mode == Mode::kAsWritten || (!walk.all_full && rows_.queries > 1);
-    for (int k = 0; masks && k < padded; ++k) shown_[k] = -int32_t(walk.words[k] >> bit_[row] & 1);
-    if (biased) read_bias(walk, row);
-    for (int k = 0; (masks || biased) && k < padded; k += kLanes) {
-      const Flags shown = masks ? load<Flags>(shown_ + k) : ~Flags{};
-      store(scores + k, masked(p_, mode, load(scores + k), biased ? load(bias_ + k) : Vec{}, shown));
-    }
-    if (padded > walk.count) {
-      float* const last = scores + padded - kLanes;
-      store(last, flags_from_bits(low_bits(walk.count % kLanes)) ? load(last) : splat(-kInf));
-    }
-    return masks;
-  }
-
-  Vec dropout_factor(const Dropout& dropout, const KeyWalk& walk, int row, int k) const {
-    return dropout.factor(UintVec{} + uint32_t(rows_.query(row)), load<UintVec>(walk.keys + k));
+  // The factor that dropout gives each of a vector's weights.
+  template <int G>
+  ATTNPASS_INLINE auto dropout_in(const KeyWalk& walk, int group) const {
+    return [lanes = DropoutLanes(p_, by_row<G, UintVec>(row_seeds_ + group * G), by_row<G, UintVec>(key_seeds_ + group * G)),
+            keys = +walk.keys](int i) { return lanes.factor(by_key<G>(keys + i / G)); };
   }
 
   const Problem& p_;
-  const int64_t key_width_, value_width_;
   const int step_;
-  Scratch queries_, scores_;
-  HeadRows keys_, values_;
-  Rows rows_{};
-  int32_t shown_[kStep];
+  const float work_;
+  RowSource query_rows_, key_rows_, value_rows_;
+  RowOperand queries_;
+  Scratch buffer_;
+  Upcoming ahead_;
+  Rows rows_{}, next_{};
+  int64_t kv_head_ = 0;
+  int groups_ = 0;
+  GroupScores scores_{};
+  bool in_quads_ = false, hides_ = false, is_last_step_ = false;
 
  private:
-  void read_bias(const KeyWalk& walk, int row) {
-    const int64_t first = bias_rows_[row], step = p_.bias.column_stride;
-    store(bias_ + round_up(walk.count, kLanes) - kLanes, Vec{});
-    if (walk.adjacent()) return p_.bias.read(first + walk.keys[0] * step, walk.count, bias_);
-    for (int k = 0; k < walk.count; ++k) p_.bias.read(first + walk.keys[k] * step, 1, bias_ + k);
-  }
-
-  LastTile last_tile_;
-  float bias_[kStep];
-  int64_t bias_rows_[kMostRows];
-  uint8_t bit_[kMostRows];
-  bool has_bias_[kMostRows];
-};
-
-struct RowState {
-  float max, sum;
-
-  static RowState before_keys(float sink) { return {sink, sink == -kInf ? 0.f : 1.f}; }
-};
-
-class RowForward : RowScores {
- public:
-  explicit RowForward(const Problem& p) : RowScores(p), totals_(kMostRows * value_width_) {}
-
-  // Leaves each row's state, and its weighted sum of V, not yet divided by the state's sum.
-  void attend(Mode mode, const Rows& rows, KeyShare share = {}) {
-    start(rows);
-    std::fill_n(+totals_, rows.count() * value_width_, 0.f);
-    rows.each([&](int row, int64_t h, int64_t query) {
-      states[row] = RowState::before_keys(share.index ? -kInf : p_.sink(rows.b, h, query));
+  template <int G>
+  void find_bits() {
+    has_bits_ = true;
+    const std::array<int64_t, 3> form{rows_.first_query % kBlock, rows_.heads, rows_.queries};
+    if (std::exchange(bits_form_, form) == form) return;
+    std::fill_n(group_bits_, groups_, 0);
+    rows_.each([&](int row, int64_t, int64_t query) {
+      const Word bit = Word{1} << query % kBlock;
+      low_bits_[row] = bit, high_bits_[row] = bit >> 32, group_bits_[row / G] |= bit;
     });
-    for (KeyWalk keys = walk(mode, share); keys.next();) {
-      raw_scores(keys);
-      float carry[kMostRows];
-      for (int row = 0; row < rows.count(); ++row) mask_scores(keys, mode, row), carry[row] = weigh(keys, row);
-      values_.take(keys);
-      values_.visit(0, keys.count,
-                    [&](auto values) { add_weighted<ByRow>(scores_, rows.count(), value_width_, values, carry, totals_); });
-    }
+    for (int row = rows_.count(); row < groups_ * G; ++row) low_bits_[row] = high_bits_[row] = 0;
   }
 
-  float* total(int row) const { return totals_ + row * value_width_; }
-  RowState states[kMostRows];
-
- private:
-  // Turns a row's scores into weights. Returns the factor by which earlier sums shrink.
-  float weigh(const KeyWalk& keys, int row) {
-    float* const scores = scores_of(row);
-    RowState& state = states[row];
-    Vec best = splat(state.max), sum{};
-    for (int k = 0; k < keys.count; k += kLanes) best = larger(load(scores + k), best);
-    const float top = max_lanes(best);
-    const Vec shift = finite_shift(splat(top));
-    auto exponentiate = [&]<int N>(int k) __attribute__((always_inline)) {
-      Vec weights[N];
-      ATTNPASS_UNROLL
-      for (int i = 0; i < N; ++i) weights[i] = load(scores + k + i * kLanes) - shift;
-      exp_nonpositive(weights);
-      ATTNPASS_UNROLL
-      for (int i = 0; i < N; ++i) sum += weights[i], store(scores + k + i * kLanes, weights[i]);
-    };
-    int k = 0;
-    for (; k + 3 * kLanes < keys.count; k += 4 * kLanes) exponentiate.template operator()<4>(k);
-    for (; k + kLanes < keys.count; k += 2 * kLanes) exponentiate.template operator()<2>(k);
-    for (; k < keys.count; k += kLanes) exponentiate.template operator()<1>(k);
-    if (p_.dropout) {
-      const Dropout dropout(p_, rows_.b, rows_.head(row));
-      for (k = 0; k < keys.count; k += kLanes) store(scores + k, load(scores + k) * dropout_factor(dropout, keys, row, k));
-    }
-    const float shrink = top == state.max ? 1.f : exp_nonpositive(state.max - shift)[0];
-    state = {top, state.sum * shrink + sum_lanes(sum)};
-    return shrink;
+  void look_ahead(int64_t upcoming, int64_t work) {
+    is_last_step_ = upcoming == p_.keys;
+    const Rows& rows = is_last_step_ ? next_ : rows_;
+    const int64_t first = is_last_step_ ? 0 : upcoming, kv_head = is_last_step_ ? p_.kv_head(rows.first_head) : kv_head_;
+    ahead_.clear();
+    if (is_last_step_) ahead_.add_queries(rows);
+    if (first || rows.b != rows_.b || kv_head != kv_head_) ahead_.add_keys(rows.b, kv_head, first, step_);
+    if (has_bias_) ahead_.add_bias(rows, first, step_);
+    ahead_.start(work);
   }
 
-  Scratch totals_;
+  void read_bias(const KeyWalk& walk, int width) {
+    if (walk.adjacent()) {
+      rows_.read(p_.bias, walk.keys[0], walk.count, bias_, width);
+    } else {
+      rows_.each([&](int row, int64_t h, int64_t query) {
+        const int64_t first = p_.bias.offset(rows_.b, h, query);
+        store(bias_ + (row + 1) * width - kLanes, Vec{});
+        for (int k = 0; k < walk.count; ++k) p_.bias.read(first + walk.keys[k] * p_.bias.column_stride, 1, bias_ + row * width + k);
+      });
+    }
+    std::fill(bias_ + rows_.count() * width, bias_ + round_up(rows_.count(), 4) * width, 0.f);
+  }
+
+  Scratch bias_;
+  LastTile last_tile_;
+  bool has_bias_ = false, has_bits_ = false;
+  std::array<int64_t, 3> bits_form_{};
+  int ends_[kMostGroups];
+  Word group_bits_[kMostGroups];
+  uint32_t low_bits_[kMostRows + kLanes] = {}, high_bits_[kMostRows + kLanes] = {};
+  uint32_t row_seeds_[kMostRows + kLanes] = {}, key_seeds_[kMostRows + kLanes] = {};
 };
 
 }  // namespace attnpass

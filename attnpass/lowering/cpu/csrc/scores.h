@@ -22,26 +22,30 @@ struct Problem {
   MatrixUnit matrix_unit;
 
   // So few that laying the queries across the lanes, and the output back, would take longer than the products.
-  bool has_few_keys() const { return keys <= 40; }
+  // One step then has them all. FEW_KEYS in flash.py relies on the lower limit.
+  bool has_few_keys() const { return keys <= 40 || (keys <= kBlock && !has_pairs()); }
 
-  // Whether so many queries would leave a third of a panel empty. With few keys or a matrix unit, that costs little.
-  bool are_few(int64_t count) const { return has_few_keys() ? count < 4 : uses_unit() ? count <= 8 : 3 * count < 2 * kPanel; }
+  // Whether all queries go in groups. Panels are a little faster, once they are full. With a matrix unit, empty lanes cost little.
+  bool takes_groups() const {
+    if (has_few_keys()) return true;
+    if (uses_unit()) return queries <= 8;
+    return queries <= 32 || (queries < kBlock && round_up(queries, kPanel) - queries >= kPanel / 4);
+  }
 
-  // The last queries of a block, if they would leave most of a panel empty.
+  // The last of a block's queries go in groups too, if they would leave half of a panel empty.
   int in_tail(int count) const {
     const int rest = count % kPanel;
-    return !has_few_keys() && 2 * rest <= kPanel && are_few(rest) ? rest : 0;
+    return rest <= (uses_unit() ? 8 : kPanel / 2) ? rest : 0;
   }
-
-  bool uses_unit() const { return matrix_unit && takes_pairs(); }
 
   // Pairs round the weights, which only an output that is rounded as well can afford.
-  bool takes_pairs() const {
-    return (Pairs::kUsed || matrix_unit) && !has_few_keys() && out.dtype == Dtype::kBFloat16 && query.has_pairs(key_size) &&
-           key.has_pairs(key_size) && value.has_pairs(value_size);
+  bool has_pairs() const {
+    return (Pairs::kUsed || matrix_unit) && out.dtype == Dtype::kBFloat16 && query.has_pairs(key_size) && key.has_pairs(key_size) &&
+           value.has_pairs(value_size);
   }
+  bool uses_unit() const { return matrix_unit && has_pairs(); }
 
-  int64_t kv_head(int64_t h) const { return h / (heads / kv_heads); }
+  int64_t kv_head(int64_t h) const { return heads == kv_heads ? h : h / (heads / kv_heads); }
   int64_t blocks() const { return ceil_div(queries, kBlock); }
   BiasSummary summary(int64_t b, int64_t h, int64_t block) const {
     return plan ? plan.summary(b, h, block) : BiasSummary{kInf, -kInf, 0.f, 0.f};
@@ -80,29 +84,39 @@ ATTNPASS_INLINE Vec masked(const Problem& p, Mode mode, Vec score, Vec bias, Fla
 }
 
 // Dropout is a hash of the position, so that backward sees the same choice without storing it.
-class Dropout {
- public:
-  Dropout(const Problem& p, int64_t b, int64_t h)
-      : threshold_(static_cast<uint32_t>(std::min(p.dropout * 4294967296.0, 4294967295.0))),
-        gain_(p.dropout < 1.f ? 1.f / (1.f - p.dropout) : 0.f) {
+template <class T>
+ATTNPASS_INLINE T mixed(T x) {
+  x = (x ^ (x >> 16)) * 0x85ebca6bu;
+  x = (x ^ (x >> 13)) * 0xc2b2ae35u;
+  return x ^ (x >> 16);
+}
+
+// The seeds of one head. A row's seed is `row_seed` plus its query.
+struct Dropout {
+  Dropout(const Problem& p, int64_t b, int64_t h) {
     const uint64_t stream = (p.seed + b * p.heads + h) * 0x9e3779b97f4a7c15ull;
-    row_seed_ = stream >> 32, key_seed_ = mix(static_cast<uint32_t>(stream));
+    row_seed = stream >> 32, key_seed = mixed(static_cast<uint32_t>(stream));
   }
 
+  uint32_t row_seed, key_seed;
+};
+
+class DropoutLanes {
+ public:
+  DropoutLanes() = default;
+  ATTNPASS_INLINE DropoutLanes(const Problem& p, UintVec row_seeds, UintVec key_seeds)
+      : rows_(mixed(row_seeds)), key_seeds_(key_seeds),
+        threshold_(static_cast<uint32_t>(std::min(p.dropout * 4294967296.0, 4294967295.0))),
+        gain_(p.dropout < 1.f ? 1.f / (1.f - p.dropout) : 0.f) {}
+
   // Zero for a dropped weight, 1 / (1 - p) for the others.
-  ATTNPASS_INLINE Vec factor(UintVec rows, UintVec keys) const {
-    return mix(mix(rows + row_seed_) ^ (keys * 0x9e3779b1u + key_seed_)) >= threshold_ ? splat(gain_) : Vec{};
+  ATTNPASS_INLINE Vec factor(UintVec keys) const {
+    return mixed(rows_ ^ (keys * 0x9e3779b1u + key_seeds_)) >= threshold_ ? splat(gain_) : Vec{};
   }
 
  private:
-  template <class T>
-  static ATTNPASS_INLINE T mix(T x) {
-    x = (x ^ (x >> 16)) * 0x85ebca6bu;
-    x = (x ^ (x >> 13)) * 0xc2b2ae35u;
-    return x ^ (x >> 16);
-  }
-
-  uint32_t threshold_, row_seed_, key_seed_;
+  UintVec rows_, key_seeds_;
+  uint32_t threshold_;
   float gain_;
 };
 

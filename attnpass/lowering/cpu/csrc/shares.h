@@ -3,14 +3,14 @@
 
 #include <numeric>
 
-#include "rows.h"
+#include "groups.h"
 
 namespace attnpass {
 
 // An item is one block of queries in one head or, if there are few queries, all of them in some heads of a group.
 struct Items {
   explicit Items(const Problem& p) : blocks(p.blocks()), group(p.heads / p.kv_heads) {
-    if (group == 1 || !p.are_few(p.queries) || (p.plan && !p.plan.is_alike_in_all_heads())) return;
+    if (group == 1 || !p.takes_groups() || 2 * p.queries > kMostRows || (p.plan && !p.plan.is_alike_in_all_heads())) return;
     heads = ceil_div(group, ceil_div(group, kMostRows / std::max<int64_t>(p.queries, 1)));
   }
 
@@ -42,7 +42,7 @@ inline int64_t key_shares(const Problem& p, int64_t tasks, int64_t threads) {
 }
 
 inline int64_t forward_key_shares(const Problem& p, int64_t threads) {
-  if (p.queries > kBlock || (p.uses_unit() && !p.are_few(p.queries))) return 1;
+  if (p.queries > kBlock || (p.uses_unit() && !p.takes_groups())) return 1;
   return key_shares(p, p.batches * p.kv_heads * Items(p).per_kv_head(), threads);
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <limits>
 #include <utility>
 
@@ -59,18 +60,28 @@ ATTNPASS_INLINE void each_vector(int64_t count, Body body) {
   for (; i < count; i += kLanes) body(i);
 }
 
+#if defined(__FMA__) && ATTNPASS_LANES * 32 == (defined(__AVX512F__) ? 512 : 256)
 // GCC would load a vector again for each use, and then wait for the loads.
 ATTNPASS_INLINE Vec in_register(Vec x) {
-#if defined(__AVX2__) && ATTNPASS_LANES * 32 == (defined(__AVX512F__) ? 512 : 256)
   asm("" : "+v"(x));
-#endif
   return x;
 }
 
-// The bytes need not exist.
-ATTNPASS_INLINE void prefetch_bytes(const void* base, int64_t offset, int64_t count) {
-  const intptr_t start = reinterpret_cast<intptr_t>(base) + offset;
-  for (int64_t byte = 0; byte < count; byte += 64) __builtin_prefetch(reinterpret_cast<void*>(start + byte));
+// And it would move sums from register to register, until some spill.
+ATTNPASS_INLINE Vec plus_product(Vec sum, Vec x, Vec y) {
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
+  return sum;
+}
+#else
+ATTNPASS_INLINE Vec in_register(Vec x) { return x; }
+ATTNPASS_INLINE Vec plus_product(Vec sum, Vec x, Vec y) { return sum + x * y; }
+#endif
+
+// Hides how an address came about. GCC would keep a counter for each use of it, and run out of registers.
+template <class T>
+ATTNPASS_INLINE T opaque(T x) {
+  asm("" : "+r"(x));
+  return x;
 }
 
 // Keeps `best` when `x` is NaN: the NaN reaches the result through its own weight.
@@ -105,24 +116,35 @@ ATTNPASS_INLINE V picked(V a, V b) {
 #endif
 }
 
-// Joins each lane with the one kApart away, and so on down to neighbours.
-template <int kApart, class Join, int... kLane>
-ATTNPASS_INLINE float folded(Vec x, Join join, std::integer_sequence<int, kLane...> lanes) {
-  x = join(picked<(kLane ^ kApart)...>(x, x), x);
-  if constexpr (kApart > 1) return folded<kApart / 2>(x, join, lanes);
-  return x[0];
+// Lane i is lane kSource(i) of `a` followed by `b`.
+template <auto kSource, class V>
+ATTNPASS_INLINE V mapped(V a, V b) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) __attribute__((always_inline)) {
+    return picked<kSource(kLane)...>(a, b);
+  }(std::make_integer_sequence<int, kLanes>{});
 }
 
-constexpr std::make_integer_sequence<int, kLanes> kAllLanes;
-ATTNPASS_INLINE float sum_lanes(Vec x) { return folded<kLanes / 2>(x, [](Vec a, Vec b) { return a + b; }, kAllLanes); }
-ATTNPASS_INLINE float max_lanes(Vec x) { return folded<kLanes / 2>(x, [](Vec a, Vec b) { return larger(a, b); }, kAllLanes); }
-
-// `count` is a multiple of kLanes.
-ATTNPASS_INLINE bool has_nan(const float* x, int64_t count) {
-  Flags found{};
-  each_vector(count, [&](int64_t i) { found |= load(x + i) != load(x + i); });
-  return max_lanes((Vec)(found & 0x3f800000)) != 0.f;
+// Joins all lanes that are a multiple of kApart apart, and leaves the result in each of them.
+template <int kApart, class Join>
+ATTNPASS_INLINE Vec folded(Vec x, Join join) {
+  if constexpr (kApart == kLanes) {
+    return x;
+  } else {
+    return folded<2 * kApart>(join(mapped<[](int lane) { return lane ^ kApart; }>(x, x), x), join);
+  }
 }
+
+ATTNPASS_INLINE float sum_lanes(Vec x) { return folded<1>(x, std::plus{})[0]; }
+ATTNPASS_INLINE bool any(Flags flags) { return sum_lanes((Vec)(flags & 0x3f800000)) != 0.f; }
+
+ATTNPASS_INLINE bool is_finite(const float* x, int64_t count) {
+  Flags bad{};
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) bad |= load(x + i) * 0.f != 0.f;
+  return !any(bad) && std::all_of(x + i, x + count, [](float y) { return y * 0.f == 0.f; });
+}
+
+ATTNPASS_INLINE Vec inverse_of_sum(Vec x) { return x == 0.f ? Vec{} : 1.f / x; }
 
 // For a sum of weights, which is at least about 1, or NaN. Zero gives zero.
 ATTNPASS_INLINE Vec log_of_sum(Vec x) {

@@ -1,49 +1,66 @@
-// The running softmax of flash attention, for queries that lie across the lanes.
+// The running softmax of flash attention.
 #pragma once
 
-#include "product.h"
+#include "groups.h"
 
 namespace attnpass {
 
 // Rows that have seen nothing have a maximum of -inf, which must not be subtracted from itself.
 ATTNPASS_INLINE Vec finite_shift(Vec row_max) { return row_max == -kInf ? Vec{} : row_max; }
 
-// Calls body<N>(k) for chunks of a panel's rows: N vectors, from row k on, of which each row has `Vecs`.
-template <int Vecs, class Body>
-ATTNPASS_INLINE void each_chunk(int rows, Body body) {
-  constexpr int kChunk = 2 * kPanelVecs;  // as many as the registers hold
-  int k = 0;
-  for (; k + kChunk / Vecs <= rows; k += kChunk / Vecs) body.template operator()<kChunk>(k);
-  for (; k < rows; ++k) body.template operator()<Vecs>(k);
+// Each row's largest score so far, and its sum of weights relative to that.
+struct RowStates {
+  float max[kMostRows + kLanes] = {}, sum[kMostRows + kLanes] = {};
+
+  // A sink counts as a key that came first.
+  void start(const Problem& p, const Rows& rows) {
+    std::fill_n(max, kMostRows, -kInf), std::fill_n(sum, kMostRows, 0.f);
+    if (p.sinks) rows.each([&](int row, int64_t h, int64_t query) { max[row] = p.sink(rows.b, h, query), sum[row] = max[row] != -kInf; });
+  }
+};
+
+constexpr int kChunk = 2 * kPanelVecs;  // as many vectors as the registers hold during an exponential
+
+// x = e^x. It may go on for three more vectors.
+inline void exponentiate(float* x, int count) {
+  for (float* const end = x + count; x < end; x += 4 * kLanes) {
+    Vec chunk[4] = {load(x), load(x + kLanes), load(x + 2 * kLanes), load(x + 3 * kLanes)};
+    exp_nonpositive(chunk);
+    ATTNPASS_UNROLL
+    for (int i = 0; i < 4; ++i) store(x + i * kLanes, chunk[i]);
+  }
 }
 
-template <int Vecs>
-constexpr int in_panel(int first_row, int vector) { return (first_row + vector / Vecs) * kPanel + vector % Vecs * kLanes; }
+// Calls body<N>(k) for chunks of a panel: N vectors, from row k on.
+template <class Body>
+ATTNPASS_INLINE void each_chunk(int rows, Body body) {
+  int k = 0;
+  for (; k + kChunk / kPanelVecs <= rows; k += kChunk / kPanelVecs) body.template operator()<kChunk>(k);
+  for (; k < rows; ++k) body.template operator()<kPanelVecs>(k);
+}
 
 // Turns a panel of scores into weights, and updates each row's maximum and sum.
 // `carry` receives the factor by which the sums of earlier steps shrink.
-template <int Vecs>
-void softmax_step(float* scores, int keys, float* row_max, float* row_sum, float* carry) {
-  Vec best[Vecs], shift[Vecs], sum[Vecs] = {};
+inline void softmax_step(float* scores, int keys, float* row_max, float* row_sum, float* carry) {
+  Vec best[kChunk], shift[kPanelVecs], sum[kPanelVecs] = {};
   ATTNPASS_UNROLL
-  for (int v = 0; v < Vecs; ++v) best[v] = load(row_max + v * kLanes);
-  _Pragma("GCC unroll 4")
-  for (int k = 0; k < keys; ++k) {
+  for (int i = 0; i < kChunk; ++i) best[i] = load(row_max + i % kPanelVecs * kLanes);
+  each_chunk(keys, [&]<int N>(int first) __attribute__((always_inline)) {
     ATTNPASS_UNROLL
-    for (int v = 0; v < Vecs; ++v) best[v] = larger(load(scores + k * kPanel + v * kLanes), best[v]);
-  }
-  ATTNPASS_UNROLL
-  for (int v = 0; v < Vecs; ++v) shift[v] = finite_shift(best[v]);
-  each_chunk<Vecs>(keys, [&]<int N>(int first) __attribute__((always_inline)) {
-    Vec weights[N];
-    ATTNPASS_UNROLL
-    for (int i = 0; i < N; ++i) weights[i] = load(scores + in_panel<Vecs>(first, i)) - shift[i % Vecs];
-    exp_nonpositive(weights);
-    ATTNPASS_UNROLL
-    for (int i = 0; i < N; ++i) sum[i % Vecs] += weights[i], store(scores + in_panel<Vecs>(first, i), weights[i]);
+    for (int i = 0; i < N; ++i) best[i] = larger(load(scores + first * kPanel + i * kLanes), best[i]);
   });
   ATTNPASS_UNROLL
-  for (int v = 0; v < Vecs; ++v) {
+  for (int v = 0; v < kPanelVecs; ++v) best[v] = larger(best[v], best[v + kPanelVecs]), shift[v] = finite_shift(best[v]);
+  each_chunk(keys, [&]<int N>(int first) __attribute__((always_inline)) {
+    Vec weights[N];
+    ATTNPASS_UNROLL
+    for (int i = 0; i < N; ++i) weights[i] = load(scores + first * kPanel + i * kLanes) - shift[i % kPanelVecs];
+    exp_nonpositive(weights);
+    ATTNPASS_UNROLL
+    for (int i = 0; i < N; ++i) sum[i % kPanelVecs] += weights[i], store(scores + first * kPanel + i * kLanes, weights[i]);
+  });
+  ATTNPASS_UNROLL
+  for (int v = 0; v < kPanelVecs; ++v) {
     const Vec shrink = exp_nonpositive(load(row_max + v * kLanes) - shift[v]);
     store(carry + v * kLanes, shrink);
     store(row_sum + v * kLanes, load(row_sum + v * kLanes) * shrink + sum[v]);

@@ -32,6 +32,8 @@ struct Strided {
   explicit operator bool() const { return data != nullptr; }
   int64_t offset(int64_t b, int64_t h, int64_t row) const { return b * batch_stride + h * head_stride + row * row_stride; }
   float* floats(int64_t offset) const { return static_cast<float*>(data) + offset; }
+  int64_t element_bytes() const { return dtype == Dtype::kFloat32 ? 4 : 2; }
+  char* address(int64_t offset) const { return static_cast<char*>(data) + offset * element_bytes(); }
   bool has_float_rows() const { return dtype == Dtype::kFloat32 && column_stride == 1; }
 
   bool has_pairs(int64_t columns) const {
@@ -41,16 +43,21 @@ struct Strided {
   // The same memory as rows of words, which are copied like floats.
   Strided as_pairs() const { return {data, Dtype::kFloat32, batch_stride / 2, head_stride / 2, row_stride / 2, 1}; }
 
-  // Copies `rows` rows of `count` numbers to rows `width` apart, and fills those up with zeros. Meanwhile it fetches
-  // the rows that lie `ahead`, unless that is zero.
-  void read_rows(int64_t offset, int64_t rows, int64_t count, float* to, int64_t width, float factor = 1.f, int64_t ahead = 0) const {
+  // Copies `rows` rows of `count` numbers to rows `width` apart, and fills whole vectors up with zeros.
+  void read_rows(int64_t offset, int64_t rows, int64_t count, float* to, int64_t width, float factor = 1.f) const {
     with_element_type(dtype, [&, *this]<class Element>(Element) {
       const Element* __restrict from = static_cast<const Element*>(data) + offset;
       const int64_t whole = column_stride == 1 ? count - count % kLanes : 0;
       for (float* __restrict row = to; row != to + rows * width; row += width, from += row_stride) {
-        if (ahead) prefetch_bytes(from, ahead * sizeof(Element), count * sizeof(Element));
         each_vector(whole, [&](int64_t i) { store(row + i, widen(from + i) * factor); });
-        for (int64_t i = whole; i < width; ++i) row[i] = i < count ? static_cast<float>(from[i * column_stride]) * factor : 0.f;
+        if (whole == width) continue;
+        int64_t i = whole;
+        for (; i + kLanes <= width; i += kLanes) store(row + i, Vec{});
+        if (whole) {
+          store(row + count - kLanes, widen(from + count - kLanes) * factor);
+        } else {
+          for (i = 0; i < count; ++i) row[i] = static_cast<float>(from[i * column_stride]) * factor;
+        }
       }
     });
   }
@@ -64,8 +71,7 @@ struct Strided {
 
   // Rows far apart defeat the hardware's prefetcher. The row need not exist.
   ATTNPASS_INLINE void prefetch(int64_t offset, int64_t count) const {
-    const int64_t width = dtype == Dtype::kFloat32 ? 4 : 2;
-    prefetch_bytes(data, offset * width, count * width);
+    for (int64_t byte = 0; byte < count * element_bytes(); byte += 64) __builtin_prefetch(address(offset) + byte);
   }
 
   // The row in place if it can be, else converted into `spare`.
@@ -81,24 +87,20 @@ struct Strided {
     });
   }
 
-  // The inverse, with a factor for each row. Outputs are ours, so their columns are adjacent.
-  void write_rows(int64_t offset, int64_t rows, int64_t count, const float* from, int64_t width, const float* factors,
-                  int64_t ahead = 0) const {
+  // The inverse, perhaps with a factor for each row. Outputs are ours, so their columns are adjacent.
+  void write_rows(int64_t offset, int64_t rows, int64_t count, const float* from, int64_t width, const float* factors = nullptr) const {
     with_element_type(dtype, [&, *this]<class Element>(Element) {
       Element* __restrict to = static_cast<Element*>(data) + offset;
       const int64_t whole = count - count % kLanes;
       for (int64_t i = 0; i < rows; ++i, to += row_stride) {
-        const float *__restrict row = from + i * width, factor = factors[i];
-        if (ahead) prefetch_bytes(to, ahead * sizeof(Element), count * sizeof(Element));
+        const float *__restrict row = from + i * width, factor = factors ? factors[i] : 1.f;
         each_vector(whole, [&](int64_t d) { narrow(to + d, load(row + d) * factor); });
         for (int64_t d = whole; d < count; ++d) to[d] = static_cast<Element>(row[d] * factor);
       }
     });
   }
 
-  void write(int64_t offset, int64_t count, const float* from, float factor = 1.f) const {
-    write_rows(offset, 1, count, from, count, &factor);
-  }
+  void write(int64_t offset, int64_t count, const float* from) const { write_rows(offset, 1, count, from, count); }
 };
 
 // Working memory, aligned to a cache line.

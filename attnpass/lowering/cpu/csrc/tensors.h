@@ -4,7 +4,6 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
-#include <sys/mman.h>
 #include <torch/csrc/stable/c/shim.h>
 
 #include <atomic>
@@ -46,18 +45,6 @@ inline const Tensor& typed(const char* name, const Tensor& tensor, at::ScalarTyp
   return tensor;
 }
 
-// Uninitialised memory that a kernel will fill. Faulting it in 4 KiB at a time can take longer than the attention.
-inline Tensor new_result(at::IntArrayRef sizes, at::ScalarType type) {
-  Tensor result = at::empty(sizes, type);
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t start = reinterpret_cast<uintptr_t>(result.data_ptr());
-  const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + result.nbytes()) & -kHugePage;
-  if (last > first + kHugePage) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-#endif
-  return result;
-}
-
 inline int64_t thread_count() {
   uint32_t threads = 1;
   torch_get_num_threads(&threads);
@@ -71,13 +58,17 @@ template <class MakeWorker>
 void run_tasks(int64_t tasks, double cost, MakeWorker make_worker) {
   if (tasks == 0) return;
   const int64_t threads = cost < 1e5 ? 1 : std::min(tasks, thread_count());
+  // Taking a task waits for all stores before it, so tiny ones are taken several at a time.
+  const int64_t grain = std::clamp<int64_t>(1e6 * tasks / (cost + 1), 1, ceil_div(tasks, 32 * threads));
   struct alignas(64) Counter : std::atomic<int64_t> {};
   std::vector<Counter> taken(threads);
   auto drain = [&](int64_t own) {
     auto worker = make_worker();
     for (int64_t turn = 0; turn < threads; ++turn) {
       const int64_t run = (own + turn) % threads, first = tasks * run / threads, last = tasks * (run + 1) / threads;
-      for (int64_t task; (task = first + taken[run].fetch_add(1, std::memory_order_relaxed)) < last;) worker(task);
+      for (int64_t task; (task = first + taken[run].fetch_add(grain, std::memory_order_relaxed)) < last;) {
+        for (const int64_t end = std::min(task + grain, last); task < end; ++task) worker(task);
+      }
     }
   };
   if (threads == 1) return drain(0);

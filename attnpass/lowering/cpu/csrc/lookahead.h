@@ -1,0 +1,66 @@
+// Fetches the memory that the next step will need, a little at a time, while this step multiplies.
+//
+// A burst of fetches would fill the processor's queue of misses and stall it, so memory and arithmetic would take turns.
+#pragma once
+
+#include "strided.h"
+
+namespace attnpass {
+
+class Lookahead {
+ public:
+  // A loop keeps a copy of this in registers, and hands it back at the end.
+  struct Cursor {
+    const intptr_t* next = nullptr;
+    int64_t credit = kNever;
+  };
+
+  void clear() { end_ = pieces_; }
+
+  // `rows` runs of `count` elements, `stride` apart. They need not exist.
+  void add(const Strided& tensor, int64_t offset, int64_t rows, int64_t stride, int64_t count) {
+    if (tensor.column_stride != 1 || count <= 0 || rows <= 0) return;
+    if (stride == count || stride == 0) count *= stride ? rows : 1, rows = 1;
+    const int64_t per_row = ceil_div(count * tensor.element_bytes(), kPiece), room = pieces_ + kMostPieces - end_;
+    intptr_t row = reinterpret_cast<intptr_t>(tensor.address(offset));
+    stride *= tensor.element_bytes();
+    if (rows == 1 || per_row == 1) {
+      const int64_t taken = std::min(rows * per_row, room);
+      write_evenly(end_, row, rows == 1 ? kPiece : stride, taken), end_ += taken;
+      return;
+    }
+    intptr_t *to = end_, *const last = end_ + std::min(rows * per_row, room);
+    for (; to + per_row <= last; to += per_row, row += stride) write_evenly(to, row, kPiece, per_row);
+    end_ = to;
+  }
+
+  // Spreads the fetches over so many multiply-adds of vectors.
+  void start(uint32_t work) {
+    cursor = {pieces_, end_ == pieces_ ? kNever : 0};
+    if (end_ != pieces_) price_ = std::max<uint32_t>(2 * work / uint32_t(end_ - pieces_), 1);
+  }
+
+  ATTNPASS_INLINE void after(int work, Cursor& at) const {
+    for (at.credit -= work; __builtin_expect(at.credit < 0, 0);) {
+      ATTNPASS_UNROLL
+      for (int line = 0; line < 4; ++line) __builtin_prefetch(reinterpret_cast<void*>(at.next[line / 2] + line % 2 * 64), 0, 2);
+      at.credit = (at.next += 2) >= end_ ? kNever : at.credit + price_;
+    }
+  }
+
+  Cursor cursor;
+
+ private:
+  static constexpr int64_t kPiece = 128, kMostPieces = 2048, kNever = int64_t{1} << 62;
+
+  static ATTNPASS_INLINE void write_evenly(intptr_t* to, intptr_t first, int64_t step, int64_t count) {
+    typedef intptr_t Four __attribute__((vector_size(4 * sizeof(intptr_t))));
+    Four pieces{first, first + step, first + 2 * step, first + 3 * step};
+    for (int64_t i = 0; i < count; i += 4, pieces += 4 * step) std::memcpy(to + i, &pieces, sizeof pieces);
+  }
+
+  intptr_t pieces_[kMostPieces + 4] = {}, *end_ = pieces_;
+  int64_t price_ = 1;
+};
+
+}  // namespace attnpass

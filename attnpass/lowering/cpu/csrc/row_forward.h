@@ -1,0 +1,80 @@
+// The forward pass for a few queries or a few keys.
+#pragma once
+
+#include "rows.h"
+
+namespace attnpass {
+
+class RowForward : RowScores {
+ public:
+  explicit RowForward(const Problem& p) : RowScores(p, 1.f, {{p.out, p.value_size}}, {}), totals(p.value_size) {}
+
+  // Leaves each row's state, and its weighted sum of V. A single step of all the keys divides that, and writes it.
+  void attend(Mode mode, const Rows& rows, const Rows& next, KeyShare share, RowStates& states) {
+    with_group_size(rows.count(), [&]<int G>() { attend<G>(mode, rows, next, share, states); });
+  }
+
+  RowTotals totals;
+  bool hid_keys = false;  // some row gave a weight of zero to a key that it does not see
+
+ private:
+  template <int G>
+  void attend(Mode mode, const Rows& rows, const Rows& next, KeyShare share, RowStates& states) {
+    start<G>(rows, next, false);
+    totals.clear(), hid_keys = false;
+    const bool has_sinks = p_.sinks && share.index == 0;
+    if (has_sinks) states.start(p_, rows);
+    for (int group = 0; group < groups_; ++group) {
+      max_[group] = has_sinks ? by_row<G>(states.max + group * G) : splat(-kInf);
+      sum_[group] = has_sinks ? (lane_numbers() < G ? load(states.sum + group * G) : Vec{}) : Vec{};
+    }
+    for (KeyWalk keys = walk(mode, share); keys.next();) {
+      raw_scores<G>(keys, mode);
+      mask_scores<G>(keys, mode);
+      hid_keys |= hides_;
+      const bool is_whole = totals.is_empty() && is_last_step_ && share.count == 1 && totals.can_skip_totals();
+      const OverKeys<G> weights{scores_, buffer_ + scores_.size()};
+      weigh<G>(has_sinks || !totals.is_empty(), is_whole);
+      for (int group = 0; p_.dropout && group < groups_; ++group) {
+        const auto factor = dropout_in<G>(keys, group);
+        float* const scores = scores_.of(group);
+        for (int i = 0; i < scores_.stride; i += kLanes) store(scores + i, load(scores + i) * factor(i));
+      }
+      const RowList values = value_rows_.take(rows.b, kv_head_, keys, groups_ > 8);
+      is_whole ? totals.write_at_once(weights, values, rows, p_.out, ahead_) : totals.add(weights, values, ahead_);
+    }
+    for (int group = 0; group < groups_; ++group) {
+      store(states.max + group * G, max_[group]), store(states.sum + group * G, folded<G>(sum_[group], std::plus{}));
+    }
+  }
+
+  // Turns the scores into weights. If `continues`, they are followed by the factors by which earlier sums shrink.
+  template <int G>
+  void weigh(bool continues, bool divides) {
+    const GroupScores all = scores_;
+    float* const carry = all.data + all.size();
+    for (int group = 0; group < all.groups; ++group) {
+      float* const scores = all.of(group);
+      Vec best = max_[group];
+      for (int i = 0; i < all.stride; i += kLanes) best = larger(load(scores + i), best);
+      best = folded<G>(best, [](Vec a, Vec b) { return larger(a, b); });
+      const Vec shift = finite_shift(best);
+      for (int i = 0; i < all.stride; i += kLanes) store(scores + i, load(scores + i) - shift);
+      store(carry + group * kLanes, max_[group] - shift), max_[group] = best;
+    }
+    exponentiate(all.data, all.size() + continues * all.groups * kLanes);
+    for (int group = 0; group < all.groups; ++group) {
+      float* const weights = all.of(group);
+      Vec sum{};
+      for (int i = 0; i < all.stride; i += kLanes) sum += load(weights + i);
+      sum_[group] = sum = continues ? sum_[group] * load(carry + group * kLanes) + sum : sum;
+      if (!divides) continue;
+      const Vec factor = inverse_of_sum(folded<G>(sum, std::plus{}));
+      for (int i = 0; i < all.stride; i += kLanes) store(weights + i, load(weights + i) * factor);
+    }
+  }
+
+  Vec max_[kMostGroups], sum_[kMostGroups];  // each lane has a part of its row's sum
+};
+
+}  // namespace attnpass

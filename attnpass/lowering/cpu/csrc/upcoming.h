@@ -1,0 +1,49 @@
+// Which memory to fetch ahead: the keys of the next step, or the operands and results of the next item.
+#pragma once
+
+#include <vector>
+
+#include "groups.h"
+#include "lookahead.h"
+
+namespace attnpass {
+
+// A tensor, and the length of its rows.
+struct Fetched {
+  const Strided& tensor;
+  int64_t size;
+};
+
+class Upcoming : public Lookahead {
+ public:
+  // Q, K and V are always fetched.
+  Upcoming(const Problem& p, std::vector<Fetched> per_query, std::vector<Fetched> per_key)
+      : p_(p), per_query_(std::move(per_query)), per_key_(std::move(per_key)) {
+    per_query_.push_back({p.query, p.key_size});
+    per_key_.push_back({p.key, p.key_size}), per_key_.push_back({p.value, p.value_size});
+  }
+
+  void add_keys(int64_t b, int64_t kv_head, int64_t first, int64_t count) {
+    for (const auto& [tensor, size] : per_key_) {
+      add(tensor, tensor.offset(b, kv_head, first), std::min(count, p_.keys - first), tensor.row_stride, size);
+    }
+  }
+
+  void add_queries(const Rows& rows) {
+    for (const auto& [tensor, size] : per_query_) add_rows(rows, tensor, 0, size);
+  }
+
+  void add_bias(const Rows& rows, int64_t first, int64_t count) { add_rows(rows, p_.bias, first, std::min(count, p_.keys - first)); }
+
+ private:
+  ATTNPASS_INLINE void add_rows(const Rows& rows, const Strided& tensor, int64_t column, int64_t size) {
+    const int64_t first = rows.offset(tensor) + column;
+    if (rows.heads == 1 || tensor.head_stride == size) return add(tensor, first, rows.queries, tensor.row_stride, rows.heads * size);
+    add(tensor, first, rows.count(), rows.queries > 1 ? tensor.row_stride : tensor.head_stride, size);
+  }
+
+  const Problem& p_;
+  std::vector<Fetched> per_query_, per_key_;
+};
+
+}  // namespace attnpass
