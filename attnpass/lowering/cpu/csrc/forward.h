@@ -128,13 +128,13 @@ class Forward {
     for (Word left = uniform; left; left &= left - 1) {
       states_.max[std::countr_zero(left)] = hidden_.uniform_score(), states_.sum[std::countr_zero(left)] = p_.keys;
     }
-    float factors[kBlock] = {}, log_sums[kBlock];
+    float log_sums[kBlock];
     Flags any_empty{};
     for (int row = 0; row < count; row += kLanes) {
       const Vec sums = (Flags)lane_numbers() < count - row ? load(states_.sum + row) : splat(1.f);
-      store(factors + row, inverse_of_sum(sums)), store(log_sums + row, log_of_sum(sums)), any_empty |= sums == 0.f;
+      store(factors_ + row, inverse_of_sum(sums)), store(log_sums + row, log_of_sum(sums)), any_empty |= sums == 0.f;
     }
-    const bool may_hold_nan = write(factors) && p_.plan && count > 1;
+    const bool may_hold_nan = write(factors_) && p_.plan && count > 1;
     std::copy_n(states_.max, count, p_.row_max.floats(rows.offset(p_.row_max)));
     std::copy_n(log_sums, count, p_.row_log_sum.floats(rows.offset(p_.row_max)));
     if (!uniform && !may_hold_nan && !any(any_empty)) return;
@@ -157,6 +157,7 @@ class Forward {
   RowForward few_;
   std::optional<BlockForward> block_;
   RowStates states_;
+  float factors_[kBlock] = {};
   Scratch spare_;
 };
 

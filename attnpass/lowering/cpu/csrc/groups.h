@@ -52,6 +52,10 @@ struct GroupScores {
 
   float* of(int group) const { return data + group * stride; }
   int size() const { return groups * stride; }
+
+  // The whole vectors before a group's end.
+  template <int G>
+  int64_t length(int group) const { return (ends[group] * G + kLanes - 1) & -kLanes; }
 };
 
 // Rows of whole vectors, anywhere in memory. A list goes on past its last row, so that a tile need not stop there.

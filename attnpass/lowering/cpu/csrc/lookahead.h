@@ -37,7 +37,9 @@ class Lookahead {
   // Spreads the fetches over so many multiply-adds of vectors.
   void start(uint32_t work) {
     cursor = {pieces_, end_ == pieces_ ? kNever : 0};
-    if (end_ != pieces_) price_ = std::max<uint32_t>(2 * work / uint32_t(end_ - pieces_), 1);
+    if (end_ == pieces_) return;
+    *end_ = end_[-1];  // pieces are fetched two at a time
+    price_ = std::max<uint32_t>(2 * work / uint32_t(end_ - pieces_), 1);
   }
 
   ATTNPASS_INLINE void after(int work, Cursor& at) const {
@@ -59,7 +61,7 @@ class Lookahead {
     for (int64_t i = 0; i < count; i += 4, pieces += 4 * step) std::memcpy(to + i, &pieces, sizeof pieces);
   }
 
-  intptr_t pieces_[kMostPieces + 4] = {}, *end_ = pieces_;
+  intptr_t pieces_[kMostPieces + 4], *end_ = pieces_;
   int64_t price_ = 1;
 };
 

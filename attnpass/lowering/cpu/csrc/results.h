@@ -8,7 +8,7 @@
 #include <sys/mman.h>
 
 #include <atomic>
-#include <memory>
+#include <new>
 
 #include "strided.h"
 
@@ -18,58 +18,64 @@ namespace attnpass {
 class ResultMemory : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    if (bytes < kHugePage) return c10::GetCPUAllocator()->allocate(bytes);
-    Block* const block = take(bytes);
-    if (!block) return c10::GetCPUAllocator()->allocate(bytes);  // for its message
+    Block* const block = bytes < kHugePage ? nullptr : take(bytes);
+    if (!block) return c10::GetCPUAllocator()->allocate(bytes);
     c10::profiledCPUMemoryReporter().New(block->data(), bytes);
-    return {block->data(), block, give_back, c10::kCPU};
+    return {block->data(), block->data(), give_back, c10::kCPU};
   }
 
   void copy_data(void* to, const void* from, size_t count) const override { default_copy_data(to, from, count); }
 
  private:
-  static constexpr size_t kHugePage = 2 << 20, kMostKept = 512 << 20;
+  static constexpr size_t kHugePage = 2 << 20, kMostBytesKept = 512 << 20;
 
-  // Mapped with a huge page to spare, so that its data can start on one.
+  // Lies just before its data, which starts on a huge page.
   struct Block {
+    void* mapping;
     size_t bytes;
-    void* mapped = mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
-    ~Block() {
-      if (mapped != MAP_FAILED) munmap(mapped, bytes + kHugePage);
-    }
-    void* data() const { return reinterpret_cast<void*>(round_up(reinterpret_cast<intptr_t>(mapped), kHugePage)); }
+    void* data() { return this + 1; }
   };
 
+  static Block* map(size_t bytes) {
+    void* const mapping = mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED) return nullptr;
+    auto* const data = reinterpret_cast<Block*>(round_up(reinterpret_cast<intptr_t>(mapping) + 1, kHugePage));
+    madvise(data, bytes, MADV_HUGEPAGE);
+    return new (data - 1) Block{mapping, bytes};
+  }
+
+  static void unmap(Block* block) {
+    if (block) munmap(block->mapping, block->bytes + kHugePage);
+  }
+
+  // A block is looked at only while it is out of its slot, which another thread may fill meanwhile.
   static Block* take(size_t bytes) {
     for (std::atomic<Block*>& slot : kept_) {
       Block* const block = slot.exchange(nullptr);
       if (block && block->bytes >= bytes && block->bytes <= bytes + bytes / 4) return block;
-      delete slot.exchange(block);  // in case another thread has filled the slot
+      unmap(slot.exchange(block));
     }
-    auto block = std::unique_ptr<Block>(new Block{bytes});
-    if (block->mapped == MAP_FAILED) return nullptr;
-    madvise(block->data(), bytes, MADV_HUGEPAGE);
-    return block.release();
+    return map(bytes);
   }
 
   // The system may take the pages of a kept block whenever it is short of memory.
-  static void give_back(void* context) {
-    Block* block = static_cast<Block*>(context);
-    c10::profiledCPUMemoryReporter().Delete(block->data());
-    if (block->bytes > kMostKept || madvise(block->data(), block->bytes / kHugePage * kHugePage, MADV_FREE)) return delete block;
+  static void give_back(void* data) {
+    c10::profiledCPUMemoryReporter().Delete(data);
+    Block* block = static_cast<Block*>(data) - 1;
+    if (block->bytes > kMostBytesKept || madvise(data, block->bytes / kHugePage * kHugePage, MADV_FREE)) return unmap(block);
     for (std::atomic<Block*>& slot : kept_) {
       if (block) block = slot.exchange(block);
     }
-    delete block;
+    unmap(block);
     size_t total = 0;
     for (std::atomic<Block*>& slot : kept_) {
       block = slot.exchange(nullptr);
-      delete (block && (total += block->bytes) > kMostKept ? block : slot.exchange(block));
+      unmap(block && (total += block->bytes) > kMostBytesKept ? block : slot.exchange(block));
     }
   }
 
-  // Newest first. Without a lock, so that a fork cannot inherit a held one.
+  // Newest first. There is no lock, so that a fork cannot inherit a held one.
   static inline std::atomic<Block*> kept_[8];
 };
 

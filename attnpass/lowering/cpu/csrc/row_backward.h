@@ -57,27 +57,26 @@ class RowBackward : RowScores {
     const bool as_written = mode == Mode::kAsWritten, hides = hides_, drops = p_.dropout;
     const float scale = p_.scale;
     for (int group = 0; group < groups_; ++group) {
-      float* const scores = scores_.of(group);
       const Vec max = by_row<G>(facts_.max + group * G), log_sum = by_row<G>(facts_.log_sum + group * G);
-      for (int i = 0; i < stride; i += kLanes) store(scores + i, load(scores + i) - max - log_sum);
+      exponentiate(scores_.of(group), scores_.length<G>(group), [&](Vec x) { return x - max - log_sum; });
     }
-    exponentiate(buffer_, scores_.size());
     for (int group = 0; group < groups_; ++group) {
       float *const weights = scores_.of(group), *const grads = grad_buffer_ + group * stride;
       const auto shown = shown_in<G>(walk, group);
       auto if_shown = [&](int i, Vec x, bool hidden_counts) { return !hides || (as_written && hidden_counts) ? x : shown(i) ? x : Vec{}; };
-      // The gradients become weight x gradient, and the weights those that dropout leaves.
+      const int length = scores_.length<G>(group);
+      for (int i = length; i < stride; i += kLanes) store(weights + i, Vec{}), store(grads + i, Vec{});
       Vec dot{}, kept[kStep * G / kLanes];
       if (drops) {
         const auto factor = dropout_in<G>(walk, group);
-        for (int i = 0; i < stride; i += kLanes) store(grads + i, load(grads + i) * (kept[i / kLanes] = factor(i)));
+        for (int i = 0; i < length; i += kLanes) store(grads + i, load(grads + i) * (kept[i / kLanes] = factor(i)));
       }
-      for (int i = 0; is_whole && i < stride; i += kLanes) {
+      for (int i = 0; is_whole && i < length; i += kLanes) {
         dot += (Flags)lane_numbers() < real - i ? if_shown(i, load(weights + i) * load(grads + i), true) : Vec{};
       }
       dot = folded<G>(dot, std::plus{}) + by_row<G>(facts_.dot + group * G);
       if (is_whole) std::memcpy(facts_.dot + group * G, &dot, 4 * G);
-      for (int i = 0; i < stride; i += kLanes) {
+      for (int i = 0; i < length; i += kLanes) {
         const Vec grad = load(weights + i) * (load(grads + i) - dot);
         if (grad_.bias) add_to_bias<G>(walk, group, i / G, if_shown(i, grad, p_.hidden_adds_bias));
         if (drops) store(weights + i, load(weights + i) * kept[i / kLanes]);

@@ -33,12 +33,12 @@ class RowForward : RowScores {
       mask_scores<G>(keys, mode);
       hid_keys |= hides_;
       const bool is_whole = totals.is_empty() && is_last_step_ && share.count == 1 && totals.can_skip_totals();
-      const OverKeys<G> weights{scores_, buffer_ + scores_.size()};
+      const OverKeys<G> weights{scores_, carry_};
       weigh<G>(has_sinks || !totals.is_empty(), is_whole);
       for (int group = 0; p_.dropout && group < groups_; ++group) {
         const auto factor = dropout_in<G>(keys, group);
         float* const scores = scores_.of(group);
-        for (int i = 0; i < scores_.stride; i += kLanes) store(scores + i, load(scores + i) * factor(i));
+        for (int i = 0; i < scores_.length<G>(group); i += kLanes) store(scores + i, load(scores + i) * factor(i));
       }
       const RowList values = value_rows_.take(rows.b, kv_head_, keys, groups_ > 8);
       is_whole ? totals.write_at_once(weights, values, rows, p_.out, ahead_) : totals.add(weights, values, ahead_);
@@ -48,32 +48,31 @@ class RowForward : RowScores {
     }
   }
 
-  // Turns the scores into weights. If `continues`, they are followed by the factors by which earlier sums shrink.
+  // Turns the scores into weights. If `continues`, carry_ gets the factors by which earlier sums shrink.
+  // Each loop takes all groups, so that the processor can overlap their long chains.
   template <int G>
-  void weigh(bool continues, bool divides) {
+  __attribute__((noinline)) void weigh(bool continues, bool divides) {
     const GroupScores all = scores_;
-    float* const carry = all.data + all.size();
     for (int group = 0; group < all.groups; ++group) {
-      float* const scores = all.of(group);
+      const float* const scores = all.of(group);
       Vec best = max_[group];
-      for (int i = 0; i < all.stride; i += kLanes) best = larger(load(scores + i), best);
+      each_vector(all.length<G>(group), [&](int64_t i) { best = larger(load(scores + i), best); });
       best = folded<G>(best, [](Vec a, Vec b) { return larger(a, b); });
-      const Vec shift = finite_shift(best);
-      for (int i = 0; i < all.stride; i += kLanes) store(scores + i, load(scores + i) - shift);
-      store(carry + group * kLanes, max_[group] - shift), max_[group] = best;
+      store(carry_ + group * kLanes, max_[group] - finite_shift(best)), max_[group] = best;
     }
-    exponentiate(all.data, all.size() + continues * all.groups * kLanes);
+    if (continues) exponentiate(carry_, all.groups * kLanes, std::identity{});
     for (int group = 0; group < all.groups; ++group) {
+      const Vec sum = exponentiate(all.of(group), all.length<G>(group), [shift = finite_shift(max_[group])](Vec x) { return x - shift; });
+      sum_[group] = continues ? sum_[group] * load(carry_ + group * kLanes) + sum : sum;
+    }
+    for (int group = 0; divides && group < all.groups; ++group) {
       float* const weights = all.of(group);
-      Vec sum{};
-      for (int i = 0; i < all.stride; i += kLanes) sum += load(weights + i);
-      sum_[group] = sum = continues ? sum_[group] * load(carry + group * kLanes) + sum : sum;
-      if (!divides) continue;
-      const Vec factor = inverse_of_sum(folded<G>(sum, std::plus{}));
-      for (int i = 0; i < all.stride; i += kLanes) store(weights + i, load(weights + i) * factor);
+      const Vec factor = inverse_of_sum(folded<G>(sum_[group], std::plus{}));
+      each_vector(all.length<G>(group), [&](int64_t i) { store(weights + i, load(weights + i) * factor); });
     }
   }
 
+  alignas(64) float carry_[kMostGroups * kLanes];
   Vec max_[kMostGroups], sum_[kMostGroups];  // each lane has a part of its row's sum
 };
 

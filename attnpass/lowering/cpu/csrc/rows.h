@@ -12,7 +12,7 @@ namespace attnpass {
 
 class RowScores {
  protected:
-  static constexpr int kScoreFloats = kMostRows * kStep + (kMostGroups + 4) * kLanes;
+  static constexpr int kScoreFloats = kMostRows * kStep + kLanes;
 
   // `passes` counts the products that a score takes part in, in pairs.
   RowScores(const Problem& p, float passes, std::vector<Fetched> per_query, std::vector<Fetched> per_key)
@@ -82,27 +82,29 @@ class RowScores {
   template <int G>
   void mask_scores(const KeyWalk& walk, Mode mode) {
     const bool biased = has_bias_ || (p_.bias && mode == Mode::kAsWritten), hides = hides_;
-    const int width = round_up(walk.count, kLanes), stride = scores_.stride, rest = walk.count * G % kLanes;
+    const int width = round_up(walk.count, kLanes), rest = walk.count * G % kLanes;
     if (biased) read_bias(walk, width);
     for (int group = 0; (biased || hides || rest) && group < groups_; ++group) {
+      const int length = scores_.length<G>(group);
       float* const scores = scores_.of(group);
       const auto shown = shown_in<G>(walk, group);
       if (biased || mode == Mode::kAsWritten) {
         const float* const rows = bias_ + group * G * width;
-        for (int k = 0; k < width; k += kLanes) {
+        for (int k = 0; k * G < length; k += kLanes) {
           Vec bias[G] = {};
           for (int r = 0; biased && r < G; ++r) bias[r] = load(rows + r * width + k);
           interleave(bias);
           ATTNPASS_UNROLL
           for (int v = 0; v < G; ++v) {
             const int i = k * G + v * kLanes;
-            if (i < stride) store(scores + i, masked(p_, mode, load(scores + i), bias[v], hides ? shown(i) : ~Flags{}));
+            if (i < length) store(scores + i, masked(p_, mode, load(scores + i), bias[v], hides ? shown(i) : ~Flags{}));
           }
         }
       } else if (hides) {
-        for (int i = 0; i < stride; i += kLanes) store(scores + i, shown(i) ? load(scores + i) : splat(-kInf));
+        for (int i = 0; i < length; i += kLanes) store(scores + i, shown(i) ? load(scores + i) : splat(-kInf));
       }
-      if (rest) store(scores + stride - kLanes, (Flags)lane_numbers() < rest ? load(scores + stride - kLanes) : splat(-kInf));
+      float* const last = scores + scores_.stride - kLanes;
+      if (rest && (!hides || mode == Mode::kAsWritten)) store(last, (Flags)lane_numbers() < rest ? load(last) : splat(-kInf));
     }
   }
 

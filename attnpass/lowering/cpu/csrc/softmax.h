@@ -21,14 +21,23 @@ struct RowStates {
 
 constexpr int kChunk = 2 * kPanelVecs;  // as many vectors as the registers hold during an exponential
 
-// x = e^x. It may go on for three more vectors.
-inline void exponentiate(float* x, int count) {
-  for (float* const end = x + count; x < end; x += 4 * kLanes) {
-    Vec chunk[4] = {load(x), load(x + kLanes), load(x + 2 * kLanes), load(x + 3 * kLanes)};
+// x = e^exponent(x), for `count` floats. Returns the sum of the vectors.
+template <class Exponent>
+ATTNPASS_INLINE Vec exponentiate(float* x, int64_t count, Exponent exponent) {
+  Vec sum{};
+  auto take = [&]<int N>() __attribute__((always_inline)) {
+    Vec chunk[N];
+    ATTNPASS_UNROLL
+    for (int i = 0; i < N; ++i) chunk[i] = exponent(load(x + i * kLanes));
     exp_nonpositive(chunk);
     ATTNPASS_UNROLL
-    for (int i = 0; i < 4; ++i) store(x + i * kLanes, chunk[i]);
-  }
+    for (int i = 0; i < N; ++i) sum += chunk[i], store(x + i * kLanes, chunk[i]);
+    x += N * kLanes;
+  };
+  for (float* const end = x + (count & -(4 * kLanes)); x != end;) take.template operator()<4>();
+  if (count & 2 * kLanes) take.template operator()<2>();
+  if (count & kLanes) take.template operator()<1>();
+  return sum;
 }
 
 // Calls body<N>(k) for chunks of a panel: N vectors, from row k on.

@@ -55,9 +55,13 @@ struct Strided {
         for (; i + kLanes <= width; i += kLanes) store(row + i, Vec{});
         if (whole) {
           store(row + count - kLanes, widen(from + count - kLanes) * factor);
-        } else {
-          for (i = 0; i < count; ++i) row[i] = static_cast<float>(from[i * column_stride]) * factor;
+          continue;
         }
+        for (i = 0; column_stride == -1 && i + kLanes <= count; i += kLanes) {  // a bias by distance
+          const Vec x = widen(from - i - (kLanes - 1));
+          store(row + i, mapped<[](int lane) { return kLanes - 1 - lane; }>(x, x) * factor);
+        }
+        for (; i < count; ++i) row[i] = static_cast<float>(from[i * column_stride]) * factor;
       }
     });
   }
