@@ -263,13 +263,14 @@ def test_positions_wrap_around_under_inductor_as_in_eager(dynamic):
 @pytest.mark.parametrize("kernel", ["cpu_flash", "sliced_sdpa"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("value_size", [64, 32])
-def test_16_bit_gradients_are_as_accurate_as_eagers_when_v_has_a_mean(kernel, dtype, value_size):
+@pytest.mark.parametrize("length", [30, 256])
+def test_16_bit_gradients_are_as_accurate_as_eagers_when_v_has_a_mean(kernel, dtype, value_size, length):
     """With another size for V, eager computes in float32 and is far more accurate than its fused kernel."""
 
     def attend(q, k, v):
         return sdpa(q, k, v, is_causal=True)
 
-    q, k, v = qkv(256, size=64, value_size=value_size, batch=1)
+    q, k, v = qkv(length, size=64, value_size=value_size, batch=1)
     inputs = [x.to(dtype).requires_grad_() for x in (q, k, v + 5)]
     exacts = with_gradients(lambda *x: attend(*x).to(dtype), *(x.double() for x in inputs))[1]
     gradients = (with_gradients(f, *inputs)[1] for f in (Compiled(attend, kernels=[kernel]), attend))

@@ -144,3 +144,12 @@ def test_the_matrix_unit_is_used_where_a_timing_says_that_it_wins(pretend, monke
     calls = [node for node in compiled.nodes() if node.target is ops.attend_differentiable]
     assert [bool(call.args[-1] & Flag.MATRIX_UNIT) for call in calls] == [True] * (kernel == "cpu_flash")
     assert len(list(tmp_path.glob("matrix_unit_*.json"))) == 1
+
+
+@pytest.mark.parametrize(("keys", "is_wide"), [(flash.FEW_KEYS, False), (flash.FEW_KEYS + 1, True)])
+def test_training_keeps_a_wide_output_only_where_backward_reads_it(pretend, keys, is_wide):
+    pretend()
+    inputs = qkv(70, keys, value_size=8, dtype=torch.float16, requires_grad=True)
+    compiled = check(lambda *x: sdpa(*x), *inputs, expect="cpu_flash")
+    [call] = [node for node in compiled.nodes() if node.target is ops.attend_differentiable]
+    assert bool(call.args[-1] & Flag.WIDE_OUTPUT) == is_wide

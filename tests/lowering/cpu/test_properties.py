@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from attnpass.lowering.cpu import build, ops
+from attnpass.lowering.cpu.flash import FEW_KEYS
 from attnpass.lowering.planned import Flag
 from attnpass.lowering.sliced import ops as sliced
 from attnpass.masks.program import Opcode
@@ -104,8 +105,11 @@ class Case:
         return out, scores.logsumexp(-1).masked_fill(empty[..., 0], -math.inf).clamp_min(-500)
 
 
-def random_case(seed, paired=False, long=False):
-    """`paired` gives operands that the bfloat16 dot products take, and `long` enough keys to share out."""
+def random_case(seed, paired=False, long=False, short=False):
+    """`paired` gives operands that the bfloat16 dot products take, and `long` enough keys to share out.
+
+    `short` gives every count of rows and keys that goes in groups, laid out as models have them.
+    """
     rng = random.Random(seed)
     torch.manual_seed(seed)
     batch, kv_heads, group = rng.randint(1, 2), rng.randint(1, 2), rng.randint(1, 3)
@@ -113,6 +117,11 @@ def random_case(seed, paired=False, long=False):
     keys = rng.choice([800, 1300]) if long else keys
     size, value_size = (rng.choice([1, 3, 8, 16, 20, 64, 70]) for _ in range(2))
     dtype = rng.choice([torch.float32] * 4 + [torch.bfloat16, torch.float16])
+    if short:
+        group, queries = rng.randint(1, 9), rng.randint(1, rng.choice([4, 24, 70]))
+        keys = rng.randint(1, rng.choice([8, 64, 300]))
+        size, value_size = (rng.choice([16, 32, 48, 80, 144, 272]) for _ in range(2))
+        dtype = rng.choice([torch.float32, torch.bfloat16, torch.float16])
     if paired:
         dtype, size, value_size = torch.bfloat16, size + size % 2, value_size + value_size % 2
     shape = (batch, kv_heads * group, queries, keys)
@@ -131,9 +140,9 @@ def random_case(seed, paired=False, long=False):
     if not paired and seed % 5 == 0:
         flags |= Flag.WIDE_OUTPUT
     tensors = [
-        strided(rng, batch, shape[1], queries, size, dtype=dtype, tidy=paired),
-        strided(rng, batch, kv_heads, keys, size, dtype=dtype, tidy=paired),
-        strided(rng, batch, kv_heads, keys, value_size, dtype=dtype, tidy=paired),
+        strided(rng, batch, shape[1], queries, size, dtype=dtype, tidy=paired or short),
+        strided(rng, batch, kv_heads, keys, size, dtype=dtype, tidy=paired or short),
+        strided(rng, batch, kv_heads, keys, value_size, dtype=dtype, tidy=paired or short),
         bias,
         torch.randn(1, shape[1], 1, 1) if rng.random() < 0.2 else None,
     ]
@@ -156,13 +165,14 @@ def assert_near(got, want, case, tensors, seed):
         ("native", 120, "paired"),
         ("native", 60, "matrix unit"),
         ("native", 100, "long"),
+        ("native", 250, "short"),
         ("sliced", 150, ""),
     ],
 )
 def test_outputs_and_gradients_equal_brute_force(kernel, seeds, kind):
     torch.set_num_threads(24 if kind == "long" else 3)
     for seed in range(seeds):
-        case, tensors = random_case(seed, kind in ("paired", "matrix unit"), kind == "long")
+        case, tensors = random_case(seed, kind in ("paired", "matrix unit"), kind == "long", kind == "short")
         case.flags |= Flag.MATRIX_UNIT.value if kind == "matrix unit" else 0
         (got, got_grads), (want, want_grads) = (
             with_gradients(function, *tensors) for function in (getattr(case, kernel), case.reference)
@@ -172,16 +182,44 @@ def test_outputs_and_gradients_equal_brute_force(kernel, seeds, kind):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_a_bad_key_reaches_only_the_queries_that_see_it(dtype, poison):
-    for bad in (30, 31, 64, 99):
-        q, k, v = (torch.randn(1, 1, 100, 8).to(dtype) for _ in range(3))
-        keep = torch.ones(1, 1, 100, 100, dtype=torch.bool).tril().triu(-20)
+@pytest.mark.parametrize(("queries", "keys", "group"), [(100, 100, 1), (23, 23, 1), (7, 7, 3), (2, 2, 1), (6, 900, 2)])
+def test_a_bad_key_reaches_only_the_queries_that_see_it(dtype, poison, queries, keys, group):
+    for bad in {keys - 1, max(keys - 4, 1), keys * 3 // 10 + 1, keys * 2 // 3}:
+        q, k, v = (torch.randn(1, heads, n, 16).to(dtype) for heads, n in ((group, queries), (1, keys), (1, keys)))
+        keep = torch.ones(1, 1, queries, keys, dtype=torch.bool).tril(keys - queries).triu(-20)
         case = Case([int(Opcode.TABLE), 1], [keep], keep, 0.3, 0.0, -math.inf, 0)
         want = case.reference(q, k, v, None, None)[0]
         k[..., bad, 0] = v[..., bad, 3] = poison
-        got, sees = case.native(q, k, v, None, None)[0], keep[..., bad]
+        got, sees = case.native(q, k, v, None, None)[0], keep[..., bad].expand(1, group, -1)
         torch.testing.assert_close(got[~sees].double(), want[~sees], atol=2e-2, rtol=0)
         assert not got[sees].isfinite().all(-1).any()
+
+
+@pytest.mark.parametrize(("keys", "reads_output"), [(1, False), (FEW_KEYS, False), (300, True)])
+@pytest.mark.parametrize("flags", [0, Flag.MATRIX_UNIT.value])
+def test_with_few_keys_backward_does_not_read_the_output(keys, reads_output, flags):
+    q, k, v, grad = (torch.randn(1, 2, n, 16).bfloat16() for n in (150, keys, keys, 150))
+    problem = q, k, v, None, None, None, None, 0.3, 0.0, None, 0.0, flags
+    out, *statistics = ops.attend(*problem)
+    want, got = (
+        torch.ops.attnpass.attend_backward(grad, None, x, *statistics, False, *problem)[0] for x in (out, out + 1)
+    )
+    assert torch.equal(got, want) != reads_output
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 200), (2, 9), (9, 9), (70, 30), (13, 200), (130, 130)])
+def test_dropout_is_the_same_choice_on_every_path_and_in_backward(queries, keys):
+    def attend(q, k, v):
+        return ops.attend_differentiable(q, k, v, None, None, None, torch.tensor([5]), 0.3, 0.0, None, 0.25, 0)[0]
+
+    def written_out(q, k, v):
+        return ((q @ k.repeat_interleave(3, 1).mT * 0.3).softmax(-1) * kept) @ v.repeat_interleave(3, 1)
+
+    # Equal weights on the rows of a unit matrix show which ones are kept, in a call that goes in full panels.
+    shown = attend(torch.zeros(2, 6, 256, 8), torch.zeros(2, 2, 256, 8), torch.eye(256).expand(2, 2, -1, -1))
+    kept = shown[..., :queries, :keys] * 256
+    tensors = [torch.randn(2, heads, n, 16, requires_grad=True) for heads, n in ((6, queries), (2, keys), (2, keys))]
+    torch.testing.assert_close(with_gradients(attend, *tensors), with_gradients(written_out, *tensors))
 
 
 @pytest.mark.parametrize(
@@ -236,7 +274,9 @@ def test_fake_kernels_and_schemas_agree_with_the_real_ones():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("queries", "keys", "size"), [(512, 2048, 64), (1, 4096, 128), (200, 200, 16)])
+@pytest.mark.parametrize(
+    ("queries", "keys", "size"), [(512, 2048, 64), (1, 4096, 128), (200, 200, 16), (30, 30, 64), (12, 900, 64)]
+)
 def test_error_is_at_most_twice_eagers(dtype, queries, keys, size):
     q, k, v = (torch.randn(1, 2, n, size).to(dtype).requires_grad_() for n in (queries, keys, keys))
     sdpa = torch.nn.functional.scaled_dot_product_attention
