@@ -68,8 +68,9 @@ inline std::optional<uint32_t> reach_if_all_strong(const Strided& bias, int64_t 
     }
   });
   if (any(faint)) return {};
-  for (int lane = 1; lane < kLanes; ++lane) reach[0] = std::max(reach[0], reach[lane]);
-  return reach[0];
+  uint32_t largest = 0;
+  for (int lane = 0; lane < kLanes; ++lane) largest = std::max(largest, uint32_t{reach[lane]});
+  return largest;
 }
 
 // Entries below `faint_below` count as faint. If there are none, the words are not read, and may stay unwritten.
