@@ -276,3 +276,11 @@ def test_16_bit_gradients_are_as_accurate_as_eagers_when_v_has_a_mean(kernel, dt
     gradients = (with_gradients(f, *inputs)[1] for f in (Compiled(attend, kernels=[kernel]), attend))
     for ours, eagers, exact in zip(*gradients, exacts, strict=True):
         assert (ours - exact).norm() <= 2 * (eagers - exact).norm()
+
+
+@pytest.mark.parametrize("length", [7, 32, 60, 200])
+@pytest.mark.parametrize("fill", [torch.finfo().min, -1e9])
+def test_rows_that_a_huge_fill_swallows_get_eagers_gradients(length, fill):
+    """In backward, eager's fused kernel gives every key of such a row a weight of one."""
+    keep = torch.ones(length, length, dtype=torch.bool).tril() & (torch.arange(length) >= 3)
+    check(lambda *x: sdpa(*x), *qkv(length, requires_grad=True), torch.where(keep, 0.0, fill), expect="cpu_flash")

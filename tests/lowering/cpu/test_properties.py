@@ -296,6 +296,21 @@ def test_error_is_at_most_twice_eagers(dtype, queries, keys, size):
     assert (errors(native) <= 2 * errors(sdpa)).all()
 
 
+@pytest.mark.parametrize("queries", [20, 48, 64])
+def test_backward_recomputes_the_scores_exactly_when_threads_share_the_keys(queries):
+    """With huge scores the last bit decides a weight."""
+    case = Case([], [], torch.tensor(True), 1e8, 0.0, -math.inf, 0)
+    q, k, v = (torch.randn(1, 1, n, 32).requires_grad_() for n in (queries, 1600, 1600))
+    got, want = (torch.autograd.grad(f(q, k, v, None, None)[0].sum(), v) for f in (case.native, case.reference))
+    torch.testing.assert_close(got, want)
+
+
+def test_no_query_heads_give_gradients_of_zero():
+    case = Case([], [], torch.tensor(True), 0.3, 0.0, -math.inf, 0)
+    q, k = (torch.randn(1, heads, 3, 16, requires_grad=True) for heads in (0, 2))
+    assert not torch.autograd.grad(case.native(q, k, k, None, None)[0].sum(), k)[0].any()
+
+
 def test_long_strided_heads_wrap_around_the_packing_buffer():
     q = torch.randn(1, 70, 2, 8).transpose(1, 2)
     k, v = (torch.randn(1, 17000, 2, 8).transpose(1, 2) for _ in range(2))

@@ -140,7 +140,7 @@ class BlockBackward : QueryBlock {
 
 class Backward {
  public:
-  Backward(const Problem& p, const Gradients& grad) : p_(p), items_(p), state_(p, grad), few_(p, state_) {}
+  Backward(const Problem& p, const Gradients& grad) : p_(p), items_(p), state_(p, grad), groups_(p, state_) {}
 
   // All items of one key head for which `takes` holds.
   template <class Takes>
@@ -159,18 +159,18 @@ class Backward {
 
  private:
   void run(Rows rows, const Rows& next, const Owned& owned) {
-    if (p_.takes_groups()) return few_.run(rows, next, owned);
-    if (const int tail = p_.in_tail(rows.queries)) few_.run(rows.last(tail), rows.last(1), owned), rows.queries -= tail;
+    if (p_.takes_groups()) return groups_.run(rows, next, owned);
+    if (const int tail = p_.in_tail(rows.queries)) groups_.run(rows.last(tail), rows.last(1), owned), rows.queries -= tail;
     if (!rows.queries) return;
-    if (!block_) block_.emplace(p_, state_);
-    block_->run(rows, owned);
+    if (!panels_) panels_.emplace(p_, state_);
+    panels_->run(rows, owned);
   }
 
   const Problem& p_;
   Items items_;
   BackwardState state_;
-  RowBackward few_;
-  std::optional<BlockBackward> block_;
+  RowBackward groups_;
+  std::optional<BlockBackward> panels_;
 };
 
 }  // namespace attnpass

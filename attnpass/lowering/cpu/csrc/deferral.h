@@ -17,7 +17,7 @@ inline bool is_plain(const Problem& p) {
   return !has_extras && fits && bias_fits && (!p.plan || p.plan.hides_nothing());
 }
 
-// As timed on a Sapphire Rapids Xeon: too many queries for the path for few, and too few to fill 64 lanes.
+// Calls that torch's kernel has won on a Sapphire Rapids Xeon.
 inline bool torch_is_faster(const Problem& p) {
   const bool is_grouped = p.heads != p.kv_heads, is_narrow = p.key_size <= 64;
   if (p.has_few_keys()) return false;

@@ -33,16 +33,19 @@ void dots_by_feature(const float* rows, int64_t width, RowList keys, GroupScores
   for (int group = 0; group < to.groups; ++group, rows += G * width) {
     for (int k = 0, end = to.ends[group]; k < end; k += kKeys) {
       Vec sums[kLanes] = {};
-      const Element* key[kKeys];
-      ATTNPASS_UNROLL
-      for (int j = 0; j < kKeys; ++j) key[j] = keys.at<Element>(k + j);
       // One row waits for memory, which is fastest when it is read in order.
       ATTNPASS_UNROLL
       for (int j = 0; G == 1 && j < kKeys; ++j) {
         ahead.after(width / kLanes, cursor);
-        each_vector(width, [&](int64_t d) { sums[j] += load(rows + d) * widen(key[j] + d); });
+        const Element* const row = keys.at<Element>(k + j);
+        Vec sum{};
+        each_vector(width, [&](int64_t d) __attribute__((always_inline)) { sum += load(rows + d) * widen(row + d); });
+        sums[j] = sum;
       }
       if constexpr (G > 1) {
+        const Element* key[kKeys];
+        ATTNPASS_UNROLL
+        for (int j = 0; j < kKeys; ++j) key[j] = keys.at<Element>(k + j);
         const float* row = rows;
         int64_t d = 0;
         auto add = [&](int v) __attribute__((always_inline)) {
@@ -68,11 +71,12 @@ void dots_by_feature(const float* rows, int64_t width, RowList keys, GroupScores
   ahead.cursor = cursor;
 }
 
-// A vector of a quad holds kRun neighbouring features of each of four rows. Few lanes are then left to be summed.
-constexpr int kRun = kLanes / 4;
+// A quad is a group of four rows, laid so that a vector holds a run of neighbouring features of each.
+// Few lanes are then left to be summed.
+constexpr int kQuadFeatures = kLanes / 4;
 
 ATTNPASS_INLINE Vec repeated_run(const float* features) {
-  if constexpr (kRun == 1) return splat(*features);
+  if constexpr (kQuadFeatures == 1) return splat(*features);
   typedef double Doubles __attribute__((vector_size(4 * kLanes)));
 #if defined(__AVX2__) && ATTNPASS_LANES == 8
   return (Vec)(Doubles)_mm256_set1_pd(load<double>(features));
@@ -80,7 +84,7 @@ ATTNPASS_INLINE Vec repeated_run(const float* features) {
   return _mm512_broadcast_f32x4(load<__m128>(features));
 #else
   Vec x;
-  for (int lane = 0; lane < kLanes; ++lane) x[lane] = features[lane % kRun];
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = features[lane % kQuadFeatures];
   return x;
 #endif
 }
@@ -89,7 +93,7 @@ ATTNPASS_INLINE Vec repeated_run(const float* features) {
 template <int Quads, int Keys>
 ATTNPASS_INLINE void quad_tiles(const float* quads, int64_t width, RowList keys, int64_t k, int64_t end, float* to, int64_t stride,
                                 const Lookahead& ahead, Lookahead::Cursor& cursor) {
-  for (; k + Keys - kRun < end; k = opaque(k + Keys)) {
+  for (; k + Keys - kQuadFeatures < end; k = opaque(k + Keys)) {
     Vec sums[Quads][Keys] = {};
     const float *key[Keys], *quad[Quads];
     ATTNPASS_UNROLL
@@ -100,7 +104,7 @@ ATTNPASS_INLINE void quad_tiles(const float* quads, int64_t width, RowList keys,
     do {
       ahead.after(4 * Quads * Keys, cursor);
       ATTNPASS_UNROLL
-      for (int run = 0; run < kLanes; run += kRun) {
+      for (int run = 0; run < kLanes; run += kQuadFeatures) {
         Vec rows[Quads];
         ATTNPASS_UNROLL
         for (int q = 0; q < Quads; ++q) rows[q] = in_register(load(quad[q] + 4 * run));
@@ -114,18 +118,18 @@ ATTNPASS_INLINE void quad_tiles(const float* quads, int64_t width, RowList keys,
       ATTNPASS_UNROLL
       for (int q = 0; q < Quads; ++q) quad[q] += 4 * kLanes;
     } while ((d += kLanes) < width);
-    constexpr auto kByKey = [](int lane) { return lane % 4 * kRun / 4 * 4 + lane / 4 * (4 / kRun) + lane % (4 / kRun); };
+    constexpr auto kByKey = [](int lane) { return lane % 4 * kQuadFeatures / 4 * 4 + lane / 4 * (4 / kQuadFeatures) + lane % (4 / kQuadFeatures); };
     float* scores = to + 4 * k;
     ATTNPASS_UNROLL
     for (int q = 0; q < Quads; ++q, scores = opaque(scores + stride)) {
       ATTNPASS_UNROLL
-      for (int j = 0; j < Keys; j += kRun) {
-        const Vec totals = sum_each<kRun>(sums[q] + j);
+      for (int j = 0; j < Keys; j += kQuadFeatures) {
+        const Vec totals = sum_each<kQuadFeatures>(sums[q] + j);
         store(scores + 4 * j, mapped<kByKey>(totals, totals));
       }
     }
   }
-  if constexpr (Keys > kRun) quad_tiles<Quads, Keys / 2>(quads, width, keys, k, end, to, stride, ahead, cursor);
+  if constexpr (Keys > kQuadFeatures) quad_tiles<Quads, Keys / 2>(quads, width, keys, k, end, to, stride, ahead, cursor);
 }
 
 template <int Quads>
@@ -164,7 +168,7 @@ class RowOperand {
         for (int64_t d = 0; d < width; d += kLanes) {
           Vec x[G];
           for (int r = 0; r < G; ++r) x[r] = widen(from[r] + d) * factor;
-          if (G == 4 && in_quads) interleave<G, kRun>(x);
+          if (G == 4 && in_quads) interleave<G, kQuadFeatures>(x);
           for (int r = 0; r < G; ++r) store(to + G * d + r * kLanes, x[r]);
         }
       }

@@ -54,35 +54,35 @@ class BlockForward : QueryBlock {
 
 class Forward {
  public:
-  explicit Forward(const Problem& p) : p_(p), takes_groups_(p.takes_groups()), hidden_(p), few_(p), spare_(p.value_size) {}
+  explicit Forward(const Problem& p) : p_(p), takes_groups_(p.takes_groups()), hidden_(p), groups_(p), spare_(p.value_size) {}
 
   // `next` is the item that is likely to follow.
   void run(Rows rows, const Rows& next) {
-    if (takes_groups_) return run_few(rows, next);
-    if (const int tail = p_.in_tail(rows.queries)) run_few(rows.last(tail), rows.last(1)), rows.queries -= tail;
+    if (takes_groups_) return run_groups(rows, next);
+    if (const int tail = p_.in_tail(rows.queries)) run_groups(rows.last(tail), rows.last(1)), rows.queries -= tail;
     if (!rows.queries) return;
-    if (!block_) block_.emplace(p_);
-    block_->attend(Mode::kVisible, rows, states_);
-    settle(rows, [&] { block_->attend(Mode::kAsWritten, rows, states_); }, [&](const float* factors) { return block_->write(factors); });
+    if (!panels_) panels_.emplace(p_);
+    panels_->attend(Mode::kVisible, rows, states_);
+    settle(rows, [&] { panels_->attend(Mode::kAsWritten, rows, states_); }, [&](const float* factors) { return panels_->write(factors); });
   }
 
   static int64_t floats_per_row(const Problem& p) { return 2 + p.value_size; }
 
   // Leaves each row's state and total in `to`, for `join`.
   void run_share(const Rows& rows, KeyShare share, float* to) {
-    few_.attend(Mode::kVisible, rows, rows, share, states_);
-    few_.totals.close(rows.count());
+    groups_.attend(Mode::kVisible, rows, rows, share, states_);
+    groups_.totals.close(rows.count());
     for (int row = 0; row < rows.count(); ++row, to += floats_per_row(p_)) {
       to[0] = states_.max[row], to[1] = states_.sum[row];
-      std::copy_n(few_.totals.row(row), p_.value_size, to + 2);
+      std::copy_n(groups_.totals.row(row), p_.value_size, to + 2);
     }
   }
 
   // In a fixed order, so the result does not depend on which thread finished last.
   void join(const Rows& rows, const float* shares, int64_t count, int64_t stride) {
-    few_.totals.clear(), few_.totals.close(rows.count()), few_.hid_keys = bool(p_.plan);
+    groups_.totals.clear(), groups_.totals.close(rows.count()), groups_.hid_keys = bool(p_.plan);
     for (int row = 0; row < rows.count(); ++row, shares += floats_per_row(p_)) {
-      float &max = states_.max[row] = -kInf, &sum = states_.sum[row] = 0.f, *const total = few_.totals.row(row);
+      float &max = states_.max[row] = -kInf, &sum = states_.sum[row] = 0.f, *const total = groups_.totals.row(row);
       for (int64_t share = 0; share < count; ++share) max = std::max(max, shares[share * stride]);
       for (const float* part = shares; part < shares + count * stride; part += stride) {
         const float factor = part[0] == max ? 1.f : exp_nonpositive(splat(part[0] - max))[0];
@@ -90,21 +90,21 @@ class Forward {
         for (int64_t d = 0; d < p_.value_size; ++d) total[d] += factor * part[2 + d];
       }
     }
-    settle_few(rows, rows);
+    settle_groups(rows, rows);
   }
 
  private:
-  void run_few(const Rows& rows, const Rows& next) {
-    few_.attend(Mode::kVisible, rows, next, {}, states_);
-    settle_few(rows, next);
+  void run_groups(const Rows& rows, const Rows& next) {
+    groups_.attend(Mode::kVisible, rows, next, {}, states_);
+    settle_groups(rows, next);
   }
 
-  void settle_few(const Rows& rows, const Rows& next) {
-    settle(rows, [&] { few_.attend(Mode::kAsWritten, rows, next, {}, states_); }, [&](const float* factors) {
-      few_.totals.write(rows, p_.out, factors);
+  void settle_groups(const Rows& rows, const Rows& next) {
+    settle(rows, [&] { groups_.attend(Mode::kAsWritten, rows, next, {}, states_); }, [&](const float* factors) {
+      groups_.totals.write(rows, p_.out, factors);
       // A bad row of V reaches all rows of a group, so one of them tells.
       bool is_bad = false;
-      for (int row = 0; few_.hid_keys && row < rows.count(); row += 4) is_bad |= !is_finite(written(rows, row), p_.value_size);
+      for (int row = 0; groups_.hid_keys && row < rows.count(); row += 4) is_bad |= !is_finite(written(rows, row), p_.value_size);
       return is_bad;
     });
   }
@@ -148,14 +148,14 @@ class Forward {
         suspect |= Word{1} << row;  // it may have come from a row of V that only a neighbour sees, through a weight of zero
       }
     }
-    for (; suspect; suspect &= suspect - 1) run_few(rows.only(std::countr_zero(suspect)), rows);
+    for (; suspect; suspect &= suspect - 1) run_groups(rows.only(std::countr_zero(suspect)), rows);
   }
 
   const Problem& p_;
   const bool takes_groups_;
   HiddenKeys hidden_;
-  RowForward few_;
-  std::optional<BlockForward> block_;
+  RowForward groups_;
+  std::optional<BlockForward> panels_;
   RowStates states_;
   float factors_[kBlock] = {};
   Scratch spare_;

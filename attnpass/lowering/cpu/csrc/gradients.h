@@ -111,6 +111,7 @@ class RowFacts {
   }
 
   void add_output_products(const Rows& rows) {
+    typedef float FourFloats __attribute__((vector_size(16)));
     typedef double WideVec __attribute__((vector_size(32)));
     const int64_t size = p_.value_size;
     rows.each([&](int row, int64_t h, int64_t query) {
@@ -119,7 +120,7 @@ class RowFacts {
       WideVec sums[2] = {};
       int64_t d = 0;
       for (; d + 8 <= size; d += 8) {
-        for (int i = 0; i < 2; ++i) sums[i] += __builtin_convertvector(load<Quad>(grad + d + 4 * i) * load<Quad>(out + d + 4 * i), WideVec);
+        for (int i = 0; i < 2; ++i) sums[i] += __builtin_convertvector(load<FourFloats>(grad + d + 4 * i) * load<FourFloats>(out + d + 4 * i), WideVec);
       }
       sums[0] += sums[1];
       double total = (sums[0][0] + sums[0][1]) + (sums[0][2] + sums[0][3]) + dot[row];

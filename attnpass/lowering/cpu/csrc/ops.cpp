@@ -68,6 +68,7 @@ Problem checked_problem(const Tensor& query, const Tensor& key, const Tensor& va
   p.hidden_adds_bias = flags & kHiddenAddsBias;
   p.matrix_unit = flags & kMatrixUnit ? brgemm : nullptr;
   p.empty_is_nan = flags & kEmptyIsNan;
+  p.threads = thread_count();
   return p;
 }
 
@@ -104,7 +105,7 @@ std::tuple<Tensor, Tensor, Tensor> attend(const Tensor& query, const Tensor& key
     return {theirs.strides() == out.strides() ? theirs : out.copy_(theirs), row_max.copy_(log_sum_exp), row_log_sum.zero_()};
   }
   const Items items(p);
-  const int64_t count = p.batches * p.kv_heads * items.per_kv_head(), shares = forward_key_shares(p, thread_count());
+  const int64_t count = p.batches * p.kv_heads * items.per_kv_head(), shares = forward_key_shares(p, p.threads);
   const int64_t floats = items.heads * p.queries * Forward::floats_per_row(p);
   const Scratch partial(shares > 1 ? count * shares * floats : 0);
   std::vector<std::atomic<int64_t>> done(shares > 1 ? count : 0);
@@ -138,7 +139,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> attend_backward(
   TORCH_CHECK(given(bias) || !wants_bias, "attnpass: there is no bias to differentiate");
 
   const bool owns_bias = wants_bias && !(flags & kBiasByDistance) && bias->size(3) == p.keys;
-  const BackwardShares shares(p, thread_count(), wants_bias, owns_bias);
+  const BackwardShares shares(p, p.threads, wants_bias, owns_bias);
   const Tensor grad_query = empty_heads(p, p.key_size, type, flags), row_dot = empty_rows(p);
   const Tensor query_sums = shares.keys == 1 ? grad_query : at::empty({shares.keys * p.batches, p.heads, p.queries, p.key_size}, at::kFloat);
   const at::ScalarType sum_type = shares.items == 1 ? type : at::kFloat;
@@ -176,6 +177,7 @@ TORCH_LIBRARY_IMPL(attnpass, Autograd, library) { library.impl("attend", torch::
 
 TORCH_LIBRARY_IMPL(attnpass, CPU, library) {
   library.impl("plan", plan);
+  // As in graph/operators.py, but without faulting in fresh pages at each step.
   library.impl("snapshot", [](const Tensor& x) { return new_result(x.sizes(), x.scalar_type()).copy_(x); });
   library.impl("attend", attend);
   library.impl("attend_differentiable", attend);

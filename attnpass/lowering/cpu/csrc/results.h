@@ -56,7 +56,11 @@ class ResultMemory : public c10::Allocator {
       if (block && block->bytes >= bytes && block->bytes <= bytes + bytes / 4) return block;
       unmap(slot.exchange(block));
     }
-    return map(bytes);
+    Block* const block = map(bytes);
+    for (std::atomic<Block*>& slot : kept_) {
+      if (!block) unmap(slot.exchange(nullptr));  // makes room for torch's allocator
+    }
+    return block;
   }
 
   // The system may take the pages of a kept block whenever it is short of memory.

@@ -56,9 +56,13 @@ class RowBackward : RowScores {
     const int stride = scores_.stride, real = walk.count * G;
     const bool as_written = mode == Mode::kAsWritten, hides = hides_, drops = p_.dropout;
     const float scale = p_.scale;
+    if (is_whole && p_.sinks) sinks_.start(p_, rows_);
+    Vec totals[kMostGroups];
     for (int group = 0; group < groups_; ++group) {
       const Vec max = by_row<G>(facts_.max + group * G), log_sum = by_row<G>(facts_.log_sum + group * G);
-      exponentiate(scores_.of(group), scores_.length<G>(group), [&](Vec x) { return x - max - log_sum; });
+      auto exponent = [&](Vec x) { return x - max - log_sum; };
+      totals[group] = folded<G>(exponentiate(scores_.of(group), scores_.length<G>(group), exponent), std::plus{});
+      if (is_whole && p_.sinks) totals[group] += exp_nonpositive(exponent(by_row<G>(sinks_.max + group * G)));
     }
     for (int group = 0; group < groups_; ++group) {
       float *const weights = scores_.of(group), *const grads = grad_buffer_ + group * stride;
@@ -74,7 +78,9 @@ class RowBackward : RowScores {
       for (int i = 0; is_whole && i < length; i += kLanes) {
         dot += (Flags)lane_numbers() < real - i ? if_shown(i, load(weights + i) * load(grads + i), true) : Vec{};
       }
-      dot = folded<G>(dot, std::plus{}) + by_row<G>(facts_.dot + group * G);
+      // Weights that come from a merged log-sum-exp need not sum to one.
+      if (is_whole) dot = folded<G>(dot, std::plus{}) * inverse_of_sum(totals[group]);
+      dot += by_row<G>(facts_.dot + group * G);
       if (is_whole) std::memcpy(facts_.dot + group * G, &dot, 4 * G);
       for (int i = 0; i < length; i += kLanes) {
         const Vec grad = load(weights + i) * (load(grads + i) - dot);
@@ -99,6 +105,7 @@ class RowBackward : RowScores {
   RowSource grad_out_rows_;
   RowOperand grad_outs_;
   RowTotals grad_queries_;
+  RowStates sinks_;
   Scratch grad_buffer_, slopes_;
 };
 

@@ -62,7 +62,9 @@ class RowScores {
       visited += ends_[group] = end;
     }
     scores_ = {buffer_, groups_, int(round_up(walk.count * G, kLanes)), ends_};
-    look_ahead(walk.upcoming(), G * visited * work_);
+    const int64_t upcoming = walk.upcoming();
+    is_last_step_ = upcoming == p_.keys;
+    look_ahead(upcoming, G * visited * work_);
     const RowList keys = key_rows_.take(rows_.b, kv_head_, walk, in_quads_);
     queries_.dots<G>(keys, scores_, ahead_);
     for (int i = 0; p_.softcap && i < scores_.size(); i += kLanes) store(buffer_ + i, capped(p_, load(buffer_ + i)));
@@ -143,7 +145,6 @@ class RowScores {
   }
 
   void look_ahead(int64_t upcoming, int64_t work) {
-    is_last_step_ = upcoming == p_.keys;
     const Rows& rows = is_last_step_ ? next_ : rows_;
     const int64_t first = is_last_step_ ? 0 : upcoming, kv_head = is_last_step_ ? p_.kv_head(rows.first_head) : kv_head_;
     ahead_.clear();

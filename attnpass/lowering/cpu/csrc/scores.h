@@ -20,6 +20,7 @@ struct Problem {
   Dtype score_dtype;
   uint64_t seed;
   MatrixUnit matrix_unit;
+  int64_t threads;
 
   // So few that laying the queries across the lanes, and the output back, would take longer than the products.
   // One step then has them all. FEW_KEYS in flash.py relies on the lower limit.
@@ -29,6 +30,7 @@ struct Problem {
   bool takes_groups() const {
     if (has_few_keys()) return true;
     if (uses_unit()) return queries <= 8;
+    if (queries <= kBlock && batches * heads < 2 * threads) return true;  // only groups share the keys out in forward
     return queries <= 32 || (queries < kBlock && round_up(queries, kPanel) - queries >= kPanel / 4);
   }
 

@@ -7,19 +7,19 @@
 
 namespace attnpass {
 
-// An item is one block of queries in one head or, if there are few queries, all of them in some heads of a group.
+// An item is one block of queries in one head or, if there are few queries, all of them in some heads that share K and V.
 struct Items {
-  explicit Items(const Problem& p) : blocks(p.blocks()), group(p.heads / p.kv_heads) {
-    if (group == 1 || !p.takes_groups() || 2 * p.queries > kMostRows || (p.plan && !p.plan.is_alike_in_all_heads())) return;
-    heads = ceil_div(group, ceil_div(group, kMostRows / std::max<int64_t>(p.queries, 1)));
+  explicit Items(const Problem& p) : blocks(p.blocks()), sharing(p.heads / p.kv_heads) {
+    if (sharing <= 1 || !p.takes_groups() || 2 * p.queries > kMostRows || (p.plan && !p.plan.is_alike_in_all_heads())) return;
+    heads = ceil_div(sharing, ceil_div(sharing, kMostRows / std::max<int64_t>(p.queries, 1)));
   }
 
-  int64_t per_kv_head() const { return ceil_div(group, heads) * blocks; }
+  int64_t per_kv_head() const { return ceil_div(sharing, heads) * blocks; }
 
   // Later blocks come first: under a causal mask the cheap ones then even out the finish.
   Rows rows(const Problem& p, int64_t b, int64_t kv_head, int64_t item) const {
     const int64_t first = item / blocks * heads, query = (blocks - 1 - item % blocks) * kBlock;
-    return {b, kv_head * group + first, query, int(std::min(heads, group - first)), int(std::min<int64_t>(kBlock, p.queries - query))};
+    return {b, kv_head * sharing + first, query, int(std::min(heads, sharing - first)), int(std::min<int64_t>(kBlock, p.queries - query))};
   }
 
   // A thread stays with a head while it has K and V to reuse. With few keys it goes through Q as that lies in memory.
@@ -32,7 +32,7 @@ struct Items {
     return rows(p, owner / p.kv_heads, owner % p.kv_heads, item % per_kv_head());
   }
 
-  int64_t blocks, group, heads = 1;
+  int64_t blocks, sharing, heads = 1;  // of the heads that are `sharing` K and V, an item has `heads`
 };
 
 // Into how many shares the keys of each of `tasks` tasks are cut.
@@ -42,7 +42,7 @@ inline int64_t key_shares(const Problem& p, int64_t tasks, int64_t threads) {
 }
 
 inline int64_t forward_key_shares(const Problem& p, int64_t threads) {
-  if (p.queries > kBlock || (p.uses_unit() && !p.takes_groups())) return 1;
+  if (p.queries > kBlock || !p.takes_groups()) return 1;
   return key_shares(p, p.batches * p.kv_heads * Items(p).per_kv_head(), threads);
 }
 

@@ -36,7 +36,6 @@ constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Flags __attribute__((vector_size(4 * kLanes)));  // all ones or zero in each lane
 typedef uint32_t UintVec __attribute__((vector_size(4 * kLanes)));
-typedef float Quad __attribute__((vector_size(16)));
 
 template <class V = Vec>
 ATTNPASS_INLINE V load(const void* from) {

@@ -19,7 +19,7 @@ struct RowStates {
   }
 };
 
-constexpr int kChunk = 2 * kPanelVecs;  // as many vectors as the registers hold during an exponential
+constexpr int kChunk = 2 * kPanelVecs;  // as many of a panel's vectors as the registers hold during an exponential
 
 // x = e^exponent(x), for `count` floats. Returns the sum of the vectors.
 template <class Exponent>

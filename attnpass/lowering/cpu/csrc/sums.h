@@ -49,14 +49,14 @@ __attribute__((noinline)) void sum_columns(const Over& over, RowList from, int64
       char* const* rows = from.starts;
       auto add = [&](int term) __attribute__((always_inline)) {
         const Element* const row = opaque(reinterpret_cast<const Element*>(rows[term]) + d);
-        Vec features[Vecs];
+        Vec weight[R];
         ATTNPASS_UNROLL
-        for (int v = 0; v < Vecs; ++v) features[v] = in_register(widen(row + v * kLanes));
+        for (int i = 0; i < R; ++i) weight[i] = in_register(splat(weights[Over::place(i, term)]));
         ATTNPASS_UNROLL
-        for (int i = 0; i < R; ++i) {
-          const Vec weight = in_register(splat(weights[Over::place(i, term)]));
+        for (int v = 0; v < Vecs; ++v) {
+          const Vec features = in_register(widen(row + v * kLanes));
           ATTNPASS_UNROLL
-          for (int v = 0; v < Vecs; ++v) sums[i][v] = plus_product(sums[i][v], weight, features[v]);
+          for (int i = 0; i < R; ++i) sums[i][v] = plus_product(sums[i][v], weight[i], features);
         }
       };
       for (; rows + 4 <= last; rows = opaque(rows + 4), weights += over.to_next_four()) {
