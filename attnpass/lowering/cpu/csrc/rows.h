@@ -16,15 +16,20 @@ class RowScores {
 
   // `passes` counts the products that a score takes part in, in pairs.
   RowScores(const Problem& p, float passes, std::vector<Fetched> per_query, std::vector<Fetched> per_key)
-      : p_(p), step_(step_for(p)), work_(passes * (p.key_size + p.value_size) / kLanes), query_rows_(p.query, p.key_size, kMostRows),
+      : p_(p), step_(step_for(p)), looks_ahead_(!is_stream(p)), work_(passes * (p.key_size + p.value_size) / kLanes), query_rows_(p.query, p.key_size, kMostRows),
         key_rows_(p.key, p.key_size, step_), value_rows_(p.value, p.value_size, step_), queries_(p.key_size),
         buffer_(kScoreFloats), ahead_(p, std::move(per_query), std::move(per_key)), bias_(p.bias ? kMostRows * kStep : 0) {}
 
-  // A step's rows should stay in the first-level cache while all queries pass over them.
+  // One row of float32 on adjacent keys is a plain stream, which the processor fetches best by itself.
+  static bool is_stream(const Problem& p) {
+    return p.queries == 1 && p.heads == p.kv_heads && p.keys > 2 * kStep && p.key.has_float_rows() && p.key.row_stride == p.key_size &&
+           p.value.row_stride == p.value_size;
+  }
+
+  // A step's rows should stay in the nearest caches while all queries pass over them.
   static int step_for(const Problem& p) {
     if (p.keys <= kBlock) return p.keys;
-    const int64_t floats = p.key.dtype == Dtype::kFloat32 ? 4096 : 8192;
-    return std::clamp<int64_t>(floats / p.key_size / 32 * 32, 32, kStep);
+    return is_stream(p) ? kStep : std::clamp<int64_t>(8192 / p.key_size / 32 * 32, 32, kStep);
   }
 
   template <int G>
@@ -64,7 +69,7 @@ class RowScores {
     scores_ = {buffer_, groups_, int(round_up(walk.count * G, kLanes)), ends_};
     const int64_t upcoming = walk.upcoming();
     is_last_step_ = upcoming == p_.keys;
-    look_ahead(upcoming, G * visited * work_);
+    if (looks_ahead_) look_ahead(upcoming, G * visited * work_);
     const RowList keys = key_rows_.take(rows_.b, kv_head_, walk, in_quads_);
     queries_.dots<G>(keys, scores_, ahead_);
     for (int i = 0; p_.softcap && i < scores_.size(); i += kLanes) store(buffer_ + i, capped(p_, load(buffer_ + i)));
@@ -119,6 +124,7 @@ class RowScores {
 
   const Problem& p_;
   const int step_;
+  const bool looks_ahead_;
   const float work_;
   RowSource query_rows_, key_rows_, value_rows_;
   RowOperand queries_;
