@@ -9,7 +9,7 @@ from typing import Any
 from torch.fx import Graph
 
 from attnpass import compat
-from attnpass.compat import fusion, loops
+from attnpass.compat import buffers, fusion, loops
 from attnpass.config import Config
 from attnpass.errors import ConfigError
 from attnpass.lowering.kernel import Target
@@ -71,6 +71,7 @@ def next_compiler(config: Config, mode: str | None, target: Target, name: str) -
         loops.split_only_evenly(_compiling_ours)
     if inductor_faults.IS_BEFORE_2_13:
         fusion.heed_size_hints(_compiling_ours)
+    buffers.reuse_packed_buffers(_compiling_ours)
     before, after = "joint_custom_pre_pass", "joint_custom_post_pass"
     hooks = {
         before: Hook(*_users_hooks(before, config), inductor_faults.raise_barriers),

@@ -1,11 +1,13 @@
 """skip_unread_tokens and skip_padded_tokens."""
 
+import re
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch._inductor.utils import run_and_get_code
 
 import attnpass
 from attnpass import compat
@@ -130,6 +132,19 @@ def test_through_inductor_with_gradients():
         given = inputs(real, requires_grad=True)
         assert_same(with_gradients(compiled, *given), with_gradients(classifier, *given))
     assert (len(compiled.graphs), packed_layers(compiled)) == (1, [True] * 4)
+
+
+def test_inductor_gives_all_layers_one_buffer_for_their_widest_tensor():
+    def encoder(x, w, real, wide):
+        for _ in range(3):
+            x = layer(x, w, real)
+            x = x + F.linear(F.linear(x, wide).relu(), wide.T)
+        return x * real[..., None]
+
+    given = *inputs(), torch.randn(112, 16) / 8
+    got, [code] = run_and_get_code(Compiled(encoder, compiler="inductor"), *given)
+    assert_same(got, encoder(*given))
+    assert len(re.findall(r"empty_strided_cpu\(\(u\d+, 112\)", code)) == 1
 
 
 def test_the_last_layer_computes_only_the_rows_that_are_read():
