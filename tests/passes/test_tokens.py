@@ -137,7 +137,7 @@ def test_through_inductor_with_gradients():
 def test_inductor_gives_all_layers_one_buffer_for_their_widest_tensor():
     def encoder(x, w, real, wide):
         for _ in range(3):
-            x = layer(x, w, real)
+            x = F.layer_norm(layer(x, w, real), [16])
             x = x + F.linear(F.linear(x, wide).relu(), wide.T)
         return x * real[..., None]
 
