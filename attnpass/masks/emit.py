@@ -139,6 +139,8 @@ class Emitter:
             # Eager narrows a number on the host as it uses it, and Metal could not hold it.
             is_too_wide = load.leaf.dtype == torch.float64 and self.builder.device.type == "mps"
             node = self.call("to", node, self.builder.device, *[torch.float32] * is_too_wide)
+        if _is_whole(load, axes):
+            return node
         runs = [_run_of(index, size) for index, size in zip(load.indices, load.leaf.shape, strict=True)]
         used = [axis for run in runs if run is not None for axis in run[2]]
         if None in runs or len(set(used)) < len(used):
@@ -175,6 +177,14 @@ def axis_split(term: Term, axes: Sequence[Axis]) -> tuple[Axis, Axis, Axis] | No
         if axis in axes and (count := alg.exact_quotient(axis.size, divisor)) not in (None, 1):
             return axis, Axis(f"{axis.name}_outer", count), Axis(f"{axis.name}_inner", divisor)
     return None
+
+
+def _is_whole(load: Load, axes: Axes) -> bool:
+    """Whether the leaf already has one dimension for each axis, in order."""
+    return len(load.indices) == len(axes) and all(
+        index == 0 if size == 1 else index == axis and size == axis.size
+        for index, size, axis in zip(load.indices, load.leaf.shape, axes, strict=True)
+    )
 
 
 def _run_of(index: sympy.Expr, size: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr, Axes] | None:

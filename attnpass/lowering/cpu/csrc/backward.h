@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "block.h"
 #include "row_backward.h"
@@ -11,22 +12,23 @@ namespace attnpass {
 class BlockBackward : QueryBlock {
  public:
   BlockBackward(const Problem& p, BackwardState& state)
-      : QueryBlock(p, p.has_pairs() && state.grad.out.has_pairs(p.value_size)), grad_(state.grad), facts_(state.facts),
+      : QueryBlock(p, p.has_pairs() && state.grad.out.has_pairs(p.value_size), true, state.ahead), grad_(state.grad), facts_(state.facts),
         key_sums_(state.key_sums), value_sums_(state.value_sums), key_width_(round_up(p.key_size, kPanel)), value_width_(round_up(p.value_size, kPanel)),
-        grad_outs_(kBlock * value_width_), grad_queries_(kBlock * key_width_), query_rows_(kBlock * key_width_),
-        grad_out_rows_(kBlock * value_width_), slopes_(kStep * kPanel), grad_weights_(kStep * kPanel), weights_(kStep * kBlock),
+        key_pitch_(pitch_for(key_width_)), value_pitch_(pitch_for(value_width_)),
+        grad_outs_(kBlock * value_width_), grad_queries_(kBlock * key_width_), query_rows_(kBlock * key_pitch_),
+        grad_out_rows_(kBlock * value_pitch_), slopes_(kStep * kPanel), grad_weights_(kStep * kPanel), weights_(kStep * kBlock),
         grad_scores_(kStep * kBlock), step_sums_(kStep * std::max(key_width_, value_width_)) {}
 
-  void run(const Rows& rows, const Owned& owned) {
-    start(rows);
+  void run(const Rows& rows, const Rows& next, const Owned& owned) {
+    start(rows, next);
     read_rows(rows);
     const Mode mode = facts_.read(rows);
     facts_.add_output_products(rows), facts_.write_dots(rows, owned);
-    std::fill_n(+grad_queries_, panels_ * kPanel * p_.key_size, 0.f);
     for (KeyWalk walk = this->walk(mode, owned.keys); walk.next();) {
-      const float *const keys = keys_.of(walk), *const values = values_.of(walk);
+      const Scalars keys = keys_.of(walk), values = values_.of(walk);
       join_keys(keys, walk.count, p_.key_size);
       for (int panel = 0; panel < panels_; ++panel) differentiate_panel(walk, mode, panel, keys, values);
+      find_patches(walk.count);
       if (paired()) round_factors(weights_, walk.count, 1.f), round_factors(grad_scores_, walk.count, p_.scale);
       add_to_keys(walk, weights_, grad_out_rows_, p_.value_size, value_sums_);
       add_to_keys(walk, grad_scores_, query_rows_, p_.key_size, key_sums_);
@@ -39,17 +41,17 @@ class BlockBackward : QueryBlock {
  private:
   void read_rows(const Rows& rows) {
     read_operand(grad_.out, p_.value_size, 1.f, grad_outs_);
-    p_.query.read_rows(rows.offset(p_.query), rows_, p_.key_size, query_rows_, key_width_, paired() ? 1.f : p_.scale);
-    rows.read(grad_.out, 0, p_.value_size, grad_out_rows_, value_width_);
+    p_.query.read_rows(rows.offset(p_.query), rows_, p_.key_size, query_rows_, key_width_, key_pitch_, paired() ? 1.f : p_.scale);
+    rows.read(grad_.out, 0, p_.value_size, grad_out_rows_, value_width_, value_pitch_);
     if (paired()) {
-      Pairs::round_rows(query_rows_, key_width_, rows_, key_width_, query_rows_);
-      Pairs::round_rows(grad_out_rows_, value_width_, rows_, value_width_, grad_out_rows_);
+      Pairs::round_rows(query_rows_, key_pitch_, rows_, key_pitch_, query_rows_);
+      Pairs::round_rows(grad_out_rows_, value_pitch_, rows_, value_pitch_, grad_out_rows_);
     }
   }
 
   // Fills the panel's columns of weights_ and grad_scores_, and adds its share of the query's gradient.
-  void differentiate_panel(const KeyWalk& walk, Mode mode, int panel, const float* keys, const float* values) {
-    const Span span = span_of(walk, mode, panel);
+  void differentiate_panel(const KeyWalk& walk, Mode mode, int panel, Scalars keys, Scalars values) {
+    const Span span = spans_[panel] = span_of(walk, mode, panel);
     const Panel weights{weights_ + panel * kPanel, kBlock}, grad_scores{grad_scores_ + panel * kPanel, kBlock};
     for (int k = 0; k < walk.count; ++k) {
       if (k >= span.first && k < span.first + span.count) continue;
@@ -105,6 +107,22 @@ class BlockBackward : QueryBlock {
     for (int lane = 0; lane < std::min(kLanes, rows_ - row); ++lane) to[lane * grad_.bias.row_stride] += grad[lane];
   }
 
+  // Cuts the step where a panel's span starts or ends, so that no sum runs over panels that see none of its keys.
+  void find_patches(int keys) {
+    patch_count_ = 0;
+    for (int first = 0, end; first < keys; first = end) {
+      int low = panels_, high = 0;
+      end = keys;
+      for (int panel = 0; panel < panels_; ++panel) {
+        const int from = spans_[panel].first, to = from + spans_[panel].count;
+        if (from <= first && first < to) low = std::min(low, panel), high = panel + 1;
+        if (from < to && first < to) end = std::min(end, first < from ? from : to);
+      }
+      // Each key of a step is seen by some row.
+      patches_[patch_count_++] = {first, end - first, low * kPanel, std::min(high * kPanel, rows_) - low * kPanel};
+    }
+  }
+
   // Turns each key's row into pairs of neighbouring queries, in place.
   void round_factors(float* factors, int keys, float scale) const {
     for (float* row = factors; row < factors + keys * kBlock; row += kBlock) {
@@ -115,17 +133,21 @@ class BlockBackward : QueryBlock {
 
   // to[key] += the sum over the block's rows of factors[key][row] * rows[row]
   void add_to_keys(const KeyWalk& walk, const float* factors, float* rows, int64_t size, const KeySums& to) {
-    const int64_t width = round_up(size, kPanel);
+    const int64_t width = round_up(size, kPanel), pitch = pitch_for(width);
     const bool in_place = width == size && walk.adjacent();
-    const Scalars left{factors, kBlock, 1};
-    for (int64_t d = 0; d < width; d += kPanel) {
-      const Panel right{rows + d, width}, sums{in_place ? to.floats() + walk.keys[0] * size + d : step_sums_ + d, width};
-      if (!paired()) {
-        in_place ? multiply_add(left, right, sums, walk.count, rows_) : multiply(left, right, sums, walk.count, rows_);
-      } else if (in_place) {
-        multiply_add_pairs(p_.matrix_unit, left, right, sums, walk.count, ceil_div(rows_, 2), nullptr);
-      } else {
-        multiply_pairs(p_.matrix_unit, left, right, sums, walk.count, ceil_div(rows_, 2), 1.f);
+    float* const all_sums = in_place ? to.floats() + walk.keys[0] * size : step_sums_;
+    for (const auto& [first_key, keys, first_row, count] : std::span(patches_, patch_count_)) {
+      const int first_word = first_row >> paired(), words = (count + paired()) >> paired();
+      const Scalars left{factors + first_key * kBlock + first_word, kBlock, 1};
+      for (int64_t d = 0; d < width; d += kPanel) {
+        const Panel right{rows + first_word * pitch + d, pitch}, sums{all_sums + first_key * width + d, width};
+        if (!paired()) {
+          in_place ? multiply_add(left, right, sums, keys, words, ahead_) : multiply(left, right, sums, keys, words, ahead_);
+        } else if (in_place) {
+          multiply_add_pairs(p_.matrix_unit, left, right, sums, keys, words, ahead_, nullptr);
+        } else {
+          multiply_pairs(p_.matrix_unit, left, right, sums, keys, words, ahead_, 1.f);
+        }
       }
     }
     if (!in_place) to.add_rows(step_sums_, width, walk);
@@ -134,7 +156,12 @@ class BlockBackward : QueryBlock {
   const Gradients& grad_;
   RowFacts& facts_;
   KeySums &key_sums_, &value_sums_;
-  int64_t key_width_, value_width_;
+  struct Patch {
+    int first_key, keys, first_row, rows;
+  } patches_[2 * kPanels];
+  int patch_count_ = 0;
+  Span spans_[kPanels];
+  int64_t key_width_, value_width_, key_pitch_, value_pitch_;
   Scratch grad_outs_, grad_queries_, query_rows_, grad_out_rows_, slopes_, grad_weights_, weights_, grad_scores_, step_sums_;
 };
 
@@ -163,7 +190,7 @@ class Backward {
     if (const int tail = p_.in_tail(rows.queries)) groups_.run(rows.last(tail), rows.last(1), owned), rows.queries -= tail;
     if (!rows.queries) return;
     if (!panels_) panels_.emplace(p_, state_);
-    panels_->run(rows, owned);
+    panels_->run(rows, next, owned);
   }
 
   const Problem& p_;

@@ -8,6 +8,7 @@
 #include "packed.h"
 #include "product.h"
 #include "transpose.h"
+#include "upcoming.h"
 
 namespace attnpass {
 
@@ -22,22 +23,23 @@ struct Span {
 class QueryBlock {
  protected:
   // With `paired`, Q, K and V stay in bfloat16 and are multiplied as Pairs.
-  QueryBlock(const Problem& p, bool paired)
-      : p_(p), paired_(paired), queries_(kBlock * p.key_size), scores_(kStep * kPanel), bias_(kStep * kPanel),
+  QueryBlock(const Problem& p, bool paired, bool is_backward, Upcoming& ahead)
+      : p_(p), paired_(paired), ahead_(ahead), queries_(kBlock * p.key_size), scores_(kStep * kPanel), bias_(kStep * kPanel),
         spare_(kPanel * std::max<int64_t>({p.key_size, p.value_size, kStep})),
-        joined_(paired ? kStep * std::max(p.key_size, p.value_size) : 0), keys_(in_words(p.key), p.keys, p.key_size >> paired),
-        values_(in_words(p.value), p.keys, p.value_size >> paired) {}
+        joined_(paired ? kStep * std::max(p.key_size, p.value_size) : 0), keys_(in_words(p.key), p.keys, p.key_size >> paired, !paired && is_backward),
+        values_(in_words(p.value), p.keys, p.value_size >> paired, !paired && !is_backward) {}
 
   bool paired() const { return paired_; }
   Strided in_words(const Strided& rows) const { return paired() ? rows.as_pairs() : rows; }
 
-  void start(const Rows& rows) {
+  void start(const Rows& rows, const Rows& next) {
     b_ = rows.b, h_ = rows.first_head, block_ = rows.block(), first_row_ = rows.first_query;
-    rows_ = rows.queries;
+    rows_ = rows.queries, summed_ = 0;
     panels_ = ceil_div(rows_, kPanel);
     all_zero_bias_ = p_.summary(b_, h_, block_).strong_reach == 0.f;
     keys_.turn_to(b_, p_.kv_head(h_)), values_.turn_to(b_, p_.kv_head(h_));
     read_operand(p_.query, p_.key_size, paired() ? 1.f : p_.scale, queries_);
+    ahead_.after_block(rows, next);
   }
 
   KeyWalk walk(Mode mode, KeyShare share = {}) { return {p_, mode, b_, h_, block_, low_bits(rows_), last_tile_, share}; }
@@ -48,28 +50,33 @@ class QueryBlock {
   }
 
   // to[key][row] = factor * the key's row of `step` . the operand's row, for one panel. Only pairs take a factor.
-  void products(const float* step, Span span, int panel, float* operand, int64_t size, float factor, float* to) const {
+  void products(Scalars step, Span span, int panel, float* operand, int64_t size, float factor, float* to) const {
     const int64_t words = size >> paired();
-    const Scalars rows{step + span.first * words, words, 1};
-    if (!paired()) return multiply(rows, panel_of(operand, words, panel), {to}, span.count, words);
-    multiply_pairs(p_.matrix_unit, rows, panel_of(operand, words, panel), {to}, span.count, words, factor);
+    const Scalars rows = step.from(span.first);
+    if (!paired()) return multiply(rows, panel_of(operand, words, panel), {to}, span.count, words, ahead_);
+    multiply_pairs(p_.matrix_unit, rows, panel_of(operand, words, panel), {to}, span.count, words, ahead_, factor);
   }
 
   // Pairs of keys for `weighted_sums`. The matrix unit reads a row for each feature, which the buffer's second half gets.
-  void join_keys(const float* step, int count, int64_t size) {
+  void join_keys(Scalars step, int count, int64_t size) {
     if (!paired()) return;
-    Pairs::join_rows(step, count, size, joined_);
+    Pairs::join_rows(step.data, count, size, joined_);
     if (p_.matrix_unit) transpose(joined_, size, joined_ + kStep / 2 * size, kStep / 2, ceil_div(count, 2), size);
   }
 
   // totals = carry * totals + weights x the step's rows, for one panel.
-  void weighted_sums(const float* step, Span span, int panel, Panel weights, int64_t size, const float* carry, float* totals) {
+  void weighted_sums(Scalars step, Span span, int panel, Panel weights, int64_t size, const float* carry, float* totals) {
     const Panel to = panel_of(totals, size, panel);
-    if (!paired()) return multiply_add({step + span.first * size, 1, size}, weights, to, size, span.count, carry);
+    const bool adds = std::exchange(summed_, summed_ | 1 << panel) >> panel & 1;
+    if (!paired()) {
+      const Scalars columns = step.from(span.first).transposed();
+      return adds ? multiply_add(columns, weights, to, size, span.count, ahead_, carry) : multiply(columns, weights, to, size, span.count, ahead_);
+    }
     Pairs::round_rows(weights.data, weights.stride, span.count, kPanel, scores_);
     const Scalars columns = p_.matrix_unit ? Scalars{joined_ + (kStep / 2 * size + span.first / 2), kStep / 2, 1}
                                            : Scalars{joined_ + span.first / 2 * size, 1, size};
-    multiply_add_pairs(p_.matrix_unit, columns, {scores_}, to, size, ceil_div(span.count, 2), carry);
+    if (!adds) return multiply_pairs(p_.matrix_unit, columns, {scores_}, to, size, ceil_div(span.count, 2), ahead_, 1.f);
+    multiply_add_pairs(p_.matrix_unit, columns, {scores_}, to, size, ceil_div(span.count, 2), ahead_, carry);
   }
 
   int rows_in(int panel) const { return std::min(kPanel, rows_ - panel * kPanel); }
@@ -80,34 +87,21 @@ class QueryBlock {
     for (int panel = 0; panel < panels_; ++panel) {
       float* to = panel_of(panels, size, panel).data;
       if (rows_in(panel) < kPanel) std::fill_n(to, size * kPanel, 0.f);
-      transpose_rows(from, from.offset(b_, h_, first_row_ + panel * kPanel), rows_in(panel), size, to);
-      if (factor == 1.f) continue;
-      for (int64_t i = 0; i < size * kPanel; i += kLanes) store(to + i, load(to + i) * factor);
+      transpose_rows(from, from.offset(b_, h_, first_row_ + panel * kPanel), rows_in(panel), size, to, factor);
     }
   }
 
-  // The inverse, with a factor for each of the block's rows. Returns whether there was a NaN.
-  bool write_rows(float* panels, int64_t size, const Strided& to, const float* factors) {
-    Flags found{};
-    for (int panel = 0; panel < panels_; ++panel) {
-      const Panel from = panel_of(panels, size, panel);
-      for (int first = 0; first < kPanel; first += kLanes) {
-        const Vec factor = load(factors + panel * kPanel + first);
-        for (int64_t d = 0; d < size; ++d) {
-          const Vec x = load(from.row(d) + first) * factor;
-          found |= x != x;
-          store(from.row(d) + first, x);
-        }
-      }
+  // Writes the totals as the block's rows of `to`, each with its factor.
+  void write_rows(float* totals, int64_t size, const Strided& to, const float* factors) {
+    const bool is_float = to.dtype == Dtype::kFloat32;
+    for (int panel = 0; panel < panels_; ++panel, factors += kPanel) {
+      float* const from = panel_of(totals, size, panel).data;
+      if (!(summed_ >> panel & 1)) std::fill_n(from, size * kPanel, 0.f);
       const int64_t corner = to.offset(b_, h_, first_row_ + panel * kPanel);
-      if (to.dtype == Dtype::kFloat32) {
-        transpose(from.data, kPanel, to.floats(corner), to.row_stride, size, rows_in(panel));
-        continue;
-      }
-      transpose(from.data, kPanel, spare_, size, size, rows_in(panel));
-      to.write_rows(corner, rows_in(panel), size, spare_, size);
+      transpose<InOrder::kWrites>(from, kPanel, is_float ? to.floats(corner) : spare_, is_float ? to.row_stride : size, size, rows_in(panel),
+                                  [factors](int64_t row) { return factors[row]; });
+      if (!is_float) to.write_rows(corner, rows_in(panel), size, spare_, size);
     }
-    return any(found);
   }
 
   Span span_of(const KeyWalk& walk, Mode mode, int panel) const {
@@ -124,7 +118,7 @@ class QueryBlock {
   }
 
   // Leaves the scaled and capped products in scores_.
-  void raw_scores(const float* keys, Span span, int panel) {
+  void raw_scores(Scalars keys, Span span, int panel) {
     products(keys, span, panel, queries_, p_.key_size, p_.scale, scores_);
     if (!p_.softcap) return;
     for (int i = 0; i < span.count * kPanel; i += kLanes) store(scores_ + i, capped(p_, load(scores_ + i)));
@@ -170,16 +164,17 @@ class QueryBlock {
 
   const Problem& p_;
   const bool paired_;
+  Upcoming& ahead_;
   Scratch queries_, scores_, bias_, spare_, joined_;
   PackedRows keys_, values_;
   int64_t b_ = 0, h_ = 0, block_ = 0, first_row_ = 0;
   int rows_ = 0, panels_ = 0;
 
  private:
-  void transpose_rows(const Strided& from, int64_t offset, int rows, int64_t size, float* to) {
-    if (from.has_float_rows()) return transpose(from.floats(offset), from.row_stride, to, kPanel, rows, size);
-    from.read_rows(offset, rows, size, spare_, size);
-    transpose(spare_, size, to, kPanel, rows, size);
+  void transpose_rows(const Strided& from, int64_t offset, int rows, int64_t size, float* to, float factor = 1.f) {
+    if (from.has_float_rows()) return transpose(from.floats(offset), from.row_stride, to, kPanel, rows, size, factor);
+    from.read_rows(offset, rows, size, spare_, size, size);
+    transpose(spare_, size, to, kPanel, rows, size, factor);
   }
 
   void gather_bias(const KeyWalk& walk, Span span, int panel) {
@@ -201,6 +196,7 @@ class QueryBlock {
   }
 
   LastTile last_tile_;
+  unsigned summed_ = 0;  // a bit for each panel whose totals hold something
   bool all_zero_bias_ = false;
 };
 

@@ -57,4 +57,54 @@ ATTNPASS_INLINE void narrow(c10::Half* to, Vec x) {
 }
 #endif
 
+// For results of arithmetic, whose NaNs are quiet.
+template <class Element, int Count>
+ATTNPASS_INLINE void narrow_all(Element* to, const Vec (&x)[Count]) {
+#if defined(__AVX2__) && ATTNPASS_LANES == 8
+  // Rounds sixteen numbers at once, from their halves. The carry of an average says which way.
+  if constexpr (std::is_same_v<Element, c10::BFloat16> && Count % 2 == 0) {
+    const __m256i by_half = _mm256_broadcastsi128_si256(_mm_set_epi64x(0x0f0e0b0a07060302, 0x0d0c090805040100));
+    ATTNPASS_UNROLL
+    for (int v = 0; v < Count; v += 2) {
+      const __m256i a = _mm256_shuffle_epi8((__m256i)x[v], by_half), b = _mm256_shuffle_epi8((__m256i)x[v + 1], by_half);
+      const __m256i low = _mm256_unpacklo_epi64(a, b), high = _mm256_unpackhi_epi64(a, b), nearly_half = _mm256_set1_epi16(0x7ffe);
+      const __m256i carry = _mm256_srli_epi16(_mm256_avg_epu16(low, (high & _mm256_set1_epi16(1)) | nearly_half), 15);
+      // No NaN may wrap around.
+      store(to + v * kLanes, _mm256_permute4x64_epi64(_mm256_max_epu16(_mm256_adds_epi16(high, carry), high), 0xd8));
+    }
+    return;
+  }
+#endif
+  ATTNPASS_UNROLL
+  for (int v = 0; v < Count; ++v) narrow(to + v * kLanes, x[v]);
+}
+
+// One load of bfloat16 numbers gives two vectors: the even ones and the odd ones.
+template <class Element>
+constexpr bool kCanSplit = std::is_same_v<Element, c10::BFloat16>;
+
+// Calls body(v, vector) for `Count` vectors. With `kSplits`, each two of them are split like that.
+template <int Count, bool kSplits, class Element, class Body>
+ATTNPASS_INLINE void each_widened(const Element* from, Body body) {
+  ATTNPASS_UNROLL
+  for (int v = 0; v < Count; v += 1 + kSplits) {
+    if constexpr (kSplits) {
+      const UintVec both = (UintVec)in_register(load(from + v * kLanes));
+      body(v, (Vec)(both << 16)), body(v + 1, (Vec)(both & 0xffff0000u));
+    } else {
+      body(v, in_register(widen(from + v * kLanes)));
+    }
+  }
+}
+
+ATTNPASS_INLINE void split(Vec& a, Vec& b) {
+  const Vec even = mapped<[](int lane) { return 2 * lane; }>(a, b);
+  b = mapped<[](int lane) { return 2 * lane + 1; }>(a, b), a = even;
+}
+
+ATTNPASS_INLINE void rejoin(Vec& even, Vec& odd) {
+  const Vec first = mapped<[](int lane) { return lane % 2 * kLanes + lane / 2; }>(even, odd);
+  odd = mapped<[](int lane) { return lane % 2 * kLanes + lane / 2 + kLanes / 2; }>(even, odd), even = first;
+}
+
 }  // namespace attnpass

@@ -25,47 +25,56 @@ ATTNPASS_INLINE Vec sum_each(Vec* x) {
   }
 }
 
+// Four rows leave no registers for that.
+template <int G, class Element>
+constexpr bool kSplitsKeys = G < 4 && kCanSplit<Element>;
+
 // With the features across the lanes, keys of any type are widened in a register. Each score needs a sum of all lanes.
 template <int G, class Element>
 void dots_by_feature(const float* rows, int64_t width, RowList keys, GroupScores to, Lookahead& ahead) {
-  constexpr int kKeys = kLanes / G;
+  // One row of floats waits for memory, which is fastest when it is read in order.
+  constexpr int kKeys = kLanes / G, kAtOnce = G == 1 && sizeof(Element) == 4 ? 1 : kKeys;
   Lookahead::Cursor cursor = ahead.cursor;
   for (int group = 0; group < to.groups; ++group, rows += G * width) {
     for (int k = 0, end = to.ends[group]; k < end; k += kKeys) {
-      Vec sums[kLanes] = {};
-      // One row waits for memory, which is fastest when it is read in order.
+      Vec totals[kLanes];
       ATTNPASS_UNROLL
-      for (int j = 0; G == 1 && j < kKeys; ++j) {
-        ahead.after(width / kLanes, cursor);
-        const Element* const row = keys.at<Element>(k + j);
-        Vec sum{};
-        each_vector(width, [&](int64_t d) __attribute__((always_inline)) { sum += load(rows + d) * widen(row + d); });
-        sums[j] = sum;
-      }
-      if constexpr (G > 1) {
-        const Element* key[kKeys];
+      for (int first = 0; first < kKeys; first += kAtOnce) {
+        Vec sums[kAtOnce][G] = {};
+        const Element* key[kAtOnce];
         ATTNPASS_UNROLL
-        for (int j = 0; j < kKeys; ++j) key[j] = keys.at<Element>(k + j);
+        for (int j = 0; j < kAtOnce; ++j) key[j] = keys.at<Element>(k + first + j);
         const float* row = rows;
         int64_t d = 0;
-        auto add = [&](int v) __attribute__((always_inline)) {
-          Vec x[G];
+        auto add = [&]<int Vecs>(int at) __attribute__((always_inline)) {
+          Vec x[Vecs][G];
           ATTNPASS_UNROLL
-          for (int r = 0; r < G; ++r) x[r] = in_register(load(row + (v * G + r) * kLanes));
+          for (int n = 0; n < Vecs * G; ++n) x[n / G][n % G] = in_register(load(row + (at * G + n) * kLanes));
           ATTNPASS_UNROLL
-          for (int j = 0; j < kKeys; ++j) {
-            const Vec features = in_register(widen(key[j] + d + v * kLanes));
-            ATTNPASS_UNROLL
-            for (int r = 0; r < G; ++r) sums[j * G + r] = plus_product(sums[j * G + r], x[r], features);
+          for (int j = 0; j < kAtOnce; ++j) {
+            each_widened<Vecs, (Vecs > 1)>(key[j] + d + at * kLanes, [&](int v, Vec features) __attribute__((always_inline)) {
+              ATTNPASS_UNROLL
+              for (int r = 0; r < G; ++r) sums[j][r] = plus_product(sums[j][r], x[v][r], features);
+            });
+          }
+        };
+        auto add_two = [&](int at) __attribute__((always_inline)) {
+          if constexpr (kSplitsKeys<G, Element>) {
+            add.template operator()<2>(at);
+          } else {
+            add.template operator()<1>(at), add.template operator()<1>(at + 1);
           }
         };
         for (; d + 4 * kLanes <= width; d += 4 * kLanes, row = opaque(row + 4 * G * kLanes)) {
-          ahead.after(4 * kLanes, cursor);
-          add(0), add(1), add(2), add(3);
+          ahead.after(4 * G * kAtOnce, cursor);
+          add_two(0), add_two(2);
         }
-        for (; d < width; d += kLanes, row += G * kLanes) ahead.after(kLanes, cursor), add(0);
+        if (width & 2 * kLanes) ahead.after(2 * G * kAtOnce, cursor), add_two(0), d += 2 * kLanes, row += 2 * G * kLanes;
+        if (width & kLanes) ahead.after(G * kAtOnce, cursor), add.template operator()<1>(0);
+        ATTNPASS_UNROLL
+        for (int n = 0; n < kAtOnce * G; ++n) totals[first * G + n] = sums[n / G][n % G];
       }
-      store(to.of(group) + k * G, sum_each<kLanes>(sums));
+      store(to.of(group) + k * G, sum_each<kLanes>(totals));
     }
   }
   ahead.cursor = cursor;
@@ -146,6 +155,10 @@ __attribute__((noinline)) void quad_rows(const float* quads, int64_t width, RowL
 inline void dots_by_quad(const float* quads, int64_t width, RowList keys, const GroupScores& to, Lookahead& ahead) {
   int first = 0;
   auto take = [&]<int Quads>() { quad_rows<Quads>(quads, width, keys, to, first, ahead), first += Quads; };
+  // Smaller tiles follow a mask more closely, and larger ones read the keys less often.
+  if (to.ends[0] != to.ends[to.groups - 1]) {
+    while (to.groups - first == 2 || to.groups - first > 3) take.template operator()<2>();
+  }
   while (to.groups - first == 4 || to.groups - first > 5) take.template operator()<4>();
   if (to.groups - first >= 3) take.template operator()<3>();
   if (to.groups - first == 2) take.template operator()<2>();
@@ -155,12 +168,13 @@ inline void dots_by_quad(const float* quads, int64_t width, RowList keys, const 
 // Some rows of Q or of the output's gradient, laid out for their dot products.
 class RowOperand {
  public:
-  explicit RowOperand(int64_t size) : width_(round_up(size, kLanes)), data_(kMostRows * width_) {}
+  explicit RowOperand(int64_t size) : width_(round_up(size, kLanes)), data_(kMostRows * width_), batch_(std::clamp<int64_t>(2048 / width_ / 8 * 8, 8, 64)), widened_(batch_ * width_) {
+    std::fill_n(+widened_, batch_ * width_, 0.f), widened_starts_.of(widened_, width_, batch_);
+  }
 
-  // `in_quads` needs keys in float32.
   template <int G>
   void lay(RowList rows, int groups, float factor, bool in_quads) {
-    in_quads_ = in_quads;
+    in_quads_ = in_quads, is_split_ = false;
     with_element_type(rows.dtype, [&, width = width_, to = +data_]<class Element>(Element) mutable {
       for (int group = 0; group < groups; ++group, to += G * width) {
         const Element* from[G];
@@ -176,15 +190,48 @@ class RowOperand {
   }
 
   template <int G>
-  void dots(RowList keys, GroupScores to, Lookahead& ahead) const {
-    if (in_quads_) return dots_by_quad(data_, width_, keys, to, ahead);
-    with_element_type(keys.dtype, [&]<class Element>(Element) { dots_by_feature<G, Element>(data_, width_, keys, to, ahead); });
+  void dots(RowList keys, GroupScores to, Lookahead& ahead) {
+    if (in_quads_) return keys.dtype == Dtype::kFloat32 ? dots_by_quad(data_, width_, keys, to, ahead) : widen_for_quads(keys, to, ahead);
+    with_element_type(keys.dtype, [&]<class Element>(Element) {
+      if (kSplitsKeys<G, Element> && !std::exchange(is_split_, true)) split_rows<G>();
+      dots_by_feature<G, Element>(data_, width_, keys, to, ahead);
+    });
   }
 
  private:
+  // A few keys at a time, whose copies then stay in the nearest cache.
+  void widen_for_quads(RowList keys, const GroupScores& to, Lookahead& ahead) {
+    const int count = *std::max_element(to.ends, to.ends + to.groups);
+    for (int first = 0; first < count; first += batch_) {
+      with_element_type(keys.dtype, [&, width = width_]<class Element>(Element) {
+        for (int k = 0; k < std::min(batch_, count - first); ++k) {
+          const Element* const from = keys.at<Element>(first + k);
+          float* const copy = widened_ + k * width;
+          each_vector(width, [&](int64_t d) { store(copy + d, widen(from + d)); });
+        }
+      });
+      int ends[kMostGroups];
+      for (int group = 0; group < to.groups; ++group) ends[group] = std::min(to.ends[group] - first, batch_);
+      dots_by_quad(data_, width_, widened_starts_.list(Dtype::kFloat32), {to.data + 4 * first, to.groups, to.stride, ends}, ahead);
+    }
+  }
+
+  template <int G>
+  void split_rows() {
+    for (float* row = data_; row + 2 * G * kLanes <= data_ + G * width_; row += 2 * G * kLanes) {
+      for (int r = 0; r < G; ++r) {
+        Vec a = load(row + r * kLanes), b = load(row + (G + r) * kLanes);
+        split(a, b), store(row + r * kLanes, a), store(row + (G + r) * kLanes, b);
+      }
+    }
+  }
+
   const int64_t width_;
   Scratch data_;
-  bool in_quads_ = false;
+  const int batch_;
+  Scratch widened_;
+  RowStarts widened_starts_;
+  bool in_quads_ = false, is_split_ = false;
 };
 
 }  // namespace attnpass

@@ -12,15 +12,14 @@ namespace attnpass {
 
 class BlockForward : QueryBlock {
  public:
-  explicit BlockForward(const Problem& p) : QueryBlock(p, p.has_pairs()), totals_(kBlock * p.value_size) {}
+  BlockForward(const Problem& p, Upcoming& ahead) : QueryBlock(p, p.has_pairs(), false, ahead), totals_(kBlock * p.value_size) {}
 
-  void attend(Mode mode, const Rows& rows, RowStates& states) {
+  void attend(Mode mode, const Rows& rows, const Rows& next, RowStates& states) {
     const int64_t size = p_.value_size;
-    start(rows);
-    std::fill_n(+totals_, panels_ * kPanel * size, 0.f);
+    start(rows, next);
     states.start(p_, rows);
     for (KeyWalk walk = this->walk(mode); walk.next();) {
-      const float *const keys = keys_.of(walk), *const values = values_.of(walk);
+      const Scalars keys = keys_.of(walk), values = values_.of(walk);
       join_keys(values, walk.count, size);
       for (int panel = 0; panel < panels_; ++panel) {
         const Span span = span_of(walk, mode, panel);
@@ -35,8 +34,7 @@ class BlockForward : QueryBlock {
     }
   }
 
-  // Returns whether a row holds a NaN.
-  bool write(const float* factors) { return write_rows(totals_, p_.value_size, p_.out, factors); }
+  void write(const float* factors) { write_rows(totals_, p_.value_size, p_.out, factors); }
 
  private:
   void drop_weights(const KeyWalk& walk, Span span, int panel) {
@@ -54,16 +52,18 @@ class BlockForward : QueryBlock {
 
 class Forward {
  public:
-  explicit Forward(const Problem& p) : p_(p), takes_groups_(p.takes_groups()), hidden_(p), groups_(p), spare_(p.value_size) {}
+  explicit Forward(const Problem& p) : p_(p), takes_groups_(p.takes_groups()), hidden_(p), ahead_(p, 1.f, {{p.out, p.value_size}}, {}), groups_(p, ahead_), spare_(p.value_size) {}
 
   // `next` is the item that is likely to follow.
   void run(Rows rows, const Rows& next) {
     if (takes_groups_) return run_groups(rows, next);
     if (const int tail = p_.in_tail(rows.queries)) run_groups(rows.last(tail), rows.last(1)), rows.queries -= tail;
     if (!rows.queries) return;
-    if (!panels_) panels_.emplace(p_);
-    panels_->attend(Mode::kVisible, rows, states_);
-    settle(rows, [&] { panels_->attend(Mode::kAsWritten, rows, states_); }, [&](const float* factors) { return panels_->write(factors); });
+    if (!panels_) panels_.emplace(p_, ahead_);
+    panels_->attend(Mode::kVisible, rows, next, states_);
+    settle(rows, [&] { panels_->attend(Mode::kAsWritten, rows, next, states_); }, [&](const float* factors) {
+      return panels_->write(factors), p_.plan && any_is_bad(rows, kPanel);
+    });
   }
 
   static int64_t floats_per_row(const Problem& p) { return 2 + p.value_size; }
@@ -101,12 +101,16 @@ class Forward {
 
   void settle_groups(const Rows& rows, const Rows& next) {
     settle(rows, [&] { groups_.attend(Mode::kAsWritten, rows, next, {}, states_); }, [&](const float* factors) {
-      groups_.totals.write(rows, p_.out, factors);
-      // A bad row of V reaches all rows of a group, so one of them tells.
-      bool is_bad = false;
-      for (int row = 0; groups_.hid_keys && row < rows.count(); row += 4) is_bad |= !is_finite(written(rows, row), p_.value_size);
-      return is_bad;
+      return groups_.totals.write(rows, p_.out, factors), groups_.hid_keys && any_is_bad(rows, 4);
     });
+  }
+
+  // A bad row of V reaches all rows that are summed together, so one of them tells.
+  bool any_is_bad(const Rows& rows, int together) const {
+    for (int row = 0; row < rows.count(); row += together) {
+      if (!is_finite(written(rows, row), p_.value_size)) return true;
+    }
+    return false;
   }
 
   const float* written(const Rows& rows, int row) const { return p_.out.row(rows.offset(p_.out, row), p_.value_size, spare_); }
@@ -154,6 +158,7 @@ class Forward {
   const Problem& p_;
   const bool takes_groups_;
   HiddenKeys hidden_;
+  Upcoming ahead_;
   RowForward groups_;
   std::optional<BlockForward> panels_;
   RowStates states_;

@@ -4,6 +4,7 @@
 #include "hidden.h"
 #include "shares.h"
 #include "sums.h"
+#include "upcoming.h"
 
 namespace attnpass {
 
@@ -46,15 +47,15 @@ class KeySums {
   float* floats() const { return is_staged_ ? +staged_ : result_.floats(head_); }
 
   // A single visit writes each row at once, in the result's own type.
-  template <int G>
-  void add(OverRows<G> over, RowList rows, const KeyWalk& walk, Lookahead& ahead) {
+  void add(const GroupScores& weights, int count, RowList rows, const KeyWalk& walk, Lookahead& ahead) {
+    auto sum = [&](RowList to, bool adds) { sum_over_rows(weights, group_size(count), count, walk.count, rows, width_, to, adds, ahead); };
     if (size_ != width_) {
-      typed_sums<float>(over, rows, width_, starts_.of(step_sums_, width_, round_up(walk.count, 4)), false, ahead);
+      sum(starts_.of(step_sums_, width_, round_up(walk.count, 4)), false);
       return add_rows(step_sums_, width_, walk);
     }
     const RowList to = is_staged_ ? starts_.of({staged_, Dtype::kFloat32, 0, 0, size_, 1}, 0, walk, step_sums_)
                                   : starts_.of(result_, head_, walk, step_sums_);
-    typed_sums<float>(over, rows, width_, to, !is_one_visit_, ahead);
+    sum(to, !is_one_visit_);
   }
 
   void add_rows(const float* rows, int64_t width, const KeyWalk& walk) const {
@@ -145,11 +146,14 @@ class RowFacts {
 // What one thread's groups and panels share.
 struct BackwardState {
   BackwardState(const Problem& p, const Gradients& grad)
-      : grad(grad), facts(p, grad), key_sums(p, grad.key, p.key_size), value_sums(p, grad.value, p.value_size) {}
+      : grad(grad), facts(p, grad), key_sums(p, grad.key, p.key_size), value_sums(p, grad.value, p.value_size),
+        ahead(p, 2.5f, {{grad.out, p.value_size}, {grad.query, p.key_size}, {p.out, p.has_few_keys() ? 0 : p.value_size}},
+              {{grad.key, key_sums.is_staged() ? 0 : p.key_size}, {grad.value, value_sums.is_staged() ? 0 : p.value_size}}) {}
 
   const Gradients& grad;
   RowFacts facts;
   KeySums key_sums, value_sums;
+  Upcoming ahead;
 };
 
 }  // namespace attnpass

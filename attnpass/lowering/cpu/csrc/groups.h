@@ -4,6 +4,8 @@
 // keys. That fills the lanes for any number of queries and keys, where a panel would be mostly empty.
 #pragma once
 
+#include <numeric>
+
 #include "keys.h"
 
 namespace attnpass {
@@ -24,6 +26,7 @@ struct Rows {
   int64_t offset(const Strided& tensor, int row = 0) const {
     return row ? tensor.offset(b, head(row), query(row)) : tensor.offset(b, first_head, first_query);
   }
+  int64_t last_offset(const Strided& tensor) const { return tensor.offset(b, first_head + heads - 1, first_query + queries - 1); }
 
   template <class Body>
   ATTNPASS_INLINE void each(Body body) const {
@@ -32,13 +35,15 @@ struct Rows {
     }
   }
 
-  // Copies `size` columns, from `column` on, to rows `width` apart.
-  void read(Strided from, int64_t column, int64_t size, float* to, int64_t width) const {
+  // Copies `size` columns, from `column` on, as read_rows does.
+  void read(Strided from, int64_t column, int64_t size, float* to, int64_t width, int64_t pitch) const {
     const int64_t first = offset(from) + column * from.column_stride;
-    if (queries == 1) return from.row_stride = from.head_stride, from.read_rows(first, heads, size, to, width);
-    for (int h = 0; h < heads; ++h) from.read_rows(first + h * from.head_stride, queries, size, to + h * queries * width, width);
+    if (queries == 1) return from.row_stride = from.head_stride, from.read_rows(first, heads, size, to, width, pitch);
+    for (int h = 0; h < heads; ++h) from.read_rows(first + h * from.head_stride, queries, size, to + h * queries * pitch, width, pitch);
   }
 };
+
+constexpr int group_size(int rows) { return rows < 3 ? rows : 4; }
 
 template <class Body>
 ATTNPASS_INLINE void with_group_size(int rows, Body body) {
@@ -105,33 +110,49 @@ class RowStarts {
   char* starts_[kStep + kLanes];
 };
 
+// How the rows of an operand will be read.
+struct Reading {
+  bool as_floats = false;
+  int strips = 0;  // how often their columns are gone through, a narrow strip of all rows at a time
+};
+
+inline int knob(const char* name, int otherwise) { const char* x = getenv(name); return x ? atoi(x) : otherwise; }
+inline const int K1 = knob("K1", 0), K2 = knob("K2", 0), K3 = knob("K3", 0), K4 = knob("K4", 0), K5 = knob("K5", 0);
+
 // An operand's rows: in place if they can be loaded as whole vectors, else copied as floats.
 class RowSource {
  public:
   RowSource(const Strided& from, int64_t size, int most_rows)
-      : from_(from), size_(size), width_(round_up(size, kLanes)), is_loadable_(from.column_stride == 1 && size == width_),
-        copies_(most_rows * width_) {}
+      : from_(from), size_(size), width_(round_up(size, kLanes)), pitch_(pitch_for(size)),
+        is_loadable_(from.column_stride == 1 && size == width_),
+        fitting_(8 * 4096 / std::gcd<int64_t>(from.row_stride * from.element_bytes(), 4096)), copies_(most_rows * pitch_) {}
 
-  RowList take(const Rows& rows, bool as_floats) {
-    if (stays(as_floats)) return starts_.of(from_, rows);
-    rows.read(from_, 0, size_, copies_, width_);
-    return starts_.of(copies_, width_, rows.count());
+  RowList take(const Rows& rows, Reading reading) {
+    if (stays(reading, rows.queries)) return starts_.of(from_, rows);
+    rows.read(from_, 0, size_, copies_, width_, pitch_);
+    return starts_.of(copies_, pitch_, rows.count());
   }
 
-  RowList take(int64_t b, int64_t kv_head, const KeyWalk& walk, bool as_floats) {
+  RowList take(int64_t b, int64_t kv_head, const KeyWalk& walk, Reading reading) {
     const int64_t head = from_.offset(b, kv_head, 0);
-    if (stays(as_floats)) return starts_.of(from_, head, walk);
+    if (stays(reading, walk.count)) return starts_.of(from_, head, walk);
     const int run = walk.adjacent() ? walk.count : 1;
-    for (int k = 0; k < walk.count; k += run) from_.read_rows(head + walk.keys[k] * from_.row_stride, run, size_, copies_ + k * width_, width_);
-    return starts_.of(copies_, width_, walk.count);
+    for (int k = 0; k < walk.count; k += run) {
+      from_.read_rows(head + walk.keys[k] * from_.row_stride, run, size_, copies_ + k * pitch_, width_, pitch_);
+    }
+    return starts_.of(copies_, pitch_, walk.count);
   }
 
  private:
-  bool stays(bool as_floats) const { return is_loadable_ && (!as_floats || from_.dtype == Dtype::kFloat32); }
+  bool stays(Reading reading, int rows) const {
+    if (from_.dtype != Dtype::kFloat32 && (reading.as_floats || reading.strips > 8)) return false;
+    return is_loadable_ && (reading.strips < 4 || rows <= fitting_);
+  }
 
   const Strided& from_;
-  const int64_t size_, width_;
+  const int64_t size_, width_, pitch_;
   const bool is_loadable_;
+  const int fitting_;  // more rows than this evict each other from the first-level cache, as they share few of its sets
   Scratch copies_;
   RowStarts starts_;
 };

@@ -38,15 +38,16 @@ class Lookahead {
   void start(uint32_t work) {
     cursor = {pieces_, end_ == pieces_ ? kNever : 0};
     if (end_ == pieces_) return;
-    *end_ = end_[-1];  // pieces are fetched two at a time
+    *end_ = end_[-1];
+    half_ = (end_ - pieces_ + 1) / 2, stop_ = pieces_ + half_;
     price_ = std::max<uint32_t>(2 * work / uint32_t(end_ - pieces_), 1);
   }
 
   ATTNPASS_INLINE void after(int work, Cursor& at) const {
     for (at.credit -= work; __builtin_expect(at.credit < 0, 0);) {
       ATTNPASS_UNROLL
-      for (int line = 0; line < 4; ++line) __builtin_prefetch(reinterpret_cast<void*>(at.next[line / 2] + line % 2 * 64), 0, 2);
-      at.credit = (at.next += 2) >= end_ ? kNever : at.credit + price_;
+      for (int line = 0; line < 4; ++line) __builtin_prefetch(reinterpret_cast<void*>(at.next[line / 2 * half_] + line % 2 * 64), 0, 2);
+      at.credit = ++at.next == stop_ ? kNever : at.credit + price_;
     }
   }
 
@@ -62,7 +63,8 @@ class Lookahead {
   }
 
   intptr_t pieces_[kMostPieces + 4], *end_ = pieces_;
-  int64_t price_ = 1;
+  const intptr_t* stop_ = pieces_;
+  int64_t price_ = 1, half_ = 0;
 };
 
 }  // namespace attnpass

@@ -13,10 +13,12 @@ namespace attnpass {
 
 class PackedRows {
  public:
-  PackedRows(const Strided& from, int64_t keys, int64_t size)
+  // Copies are `spread` if they will be read down their columns.
+  PackedRows(const Strided& from, int64_t keys, int64_t size, bool spread)
       : from_(from), size_(size), in_place_(from.has_float_rows() && from.row_stride == size),
+        pitch_(spread && !in_place_ && size > 64 ? pitch_for(size) : size),
         slots_(in_place_ ? 0 : std::min<int64_t>(std::bit_ceil<uint64_t>(keys), kMostSlots)), held_(slots_, -1),
-        rows_(std::min(slots_, keys) * size), scattered_(std::min<int64_t>(kStep, keys) * size) {}
+        rows_(std::min(slots_, keys) * pitch_), scattered_(std::min<int64_t>(kStep, keys) * pitch_) {}
 
   void turn_to(int64_t b, int64_t kv_head) {
     const int64_t head = from_.offset(b, kv_head, 0);
@@ -24,14 +26,14 @@ class PackedRows {
     head_ = head;
   }
 
-  const float* of(const KeyWalk& walk) {
+  Scalars of(const KeyWalk& walk) {
     const int32_t first = walk.keys[0];
     if (walk.adjacent() && (in_place_ || slot(first) + walk.count <= slots_)) {
       for (int k = in_place_ ? walk.count : count_held(first, walk.count); k < walk.count; ++k) row(first + k);
-      return row(first);
+      return {row(first), pitch_, 1};
     }
-    for (int k = 0; k < walk.count; ++k) std::copy_n(row(walk.keys[k]), size_, scattered_ + k * size_);
-    return scattered_;
+    for (int k = 0; k < walk.count; ++k) std::copy_n(row(walk.keys[k]), size_, scattered_ + k * pitch_);
+    return {scattered_, pitch_, 1};
   }
 
  private:
@@ -50,7 +52,7 @@ class PackedRows {
 
   ATTNPASS_INLINE const float* row(int32_t key) {
     if (in_place_) return from_.floats(head_ + key * size_);
-    float* packed = rows_ + slot(key) * size_;
+    float* packed = rows_ + slot(key) * pitch_;
     if (held_[slot(key)] != key) {
       from_.prefetch(head_ + (key + 16) * from_.row_stride, size_);
       from_.read(head_ + key * from_.row_stride, size_, packed);
@@ -62,7 +64,7 @@ class PackedRows {
   Strided from_;
   int64_t size_;
   bool in_place_;
-  int64_t slots_, head_ = -1;
+  int64_t pitch_, slots_, head_ = -1;
   std::vector<int32_t> held_;
   Scratch rows_, scattered_;
 };

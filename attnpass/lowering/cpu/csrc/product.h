@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arithmetic.h"
+#include "lookahead.h"
 
 namespace attnpass {
 
@@ -18,6 +19,9 @@ constexpr int kRegisterRows = 6;
 struct Scalars {
   const float* data;
   int64_t row_stride, depth_stride;
+
+  Scalars from(int64_t row) const { return {data + row * row_stride, row_stride, depth_stride}; }
+  Scalars transposed() const { return {data, depth_stride, row_stride}; }
 };
 
 // Rows of kPanel floats.
@@ -31,7 +35,8 @@ struct Panel {
 // `tiles` register tiles of `Rows` rows each. Looping here keeps the set-up out of each tile.
 template <int Rows, bool Adds, class Words>
 __attribute__((noinline)) void register_tiles(Scalars a, Panel b, Panel c, int64_t tiles, int64_t depth,
-                                              const float* carry, Words words) {
+                                              const float* carry, Words words, Lookahead& ahead) {
+  Lookahead::Cursor cursor = ahead.cursor;
   for (; tiles > 0; --tiles, a.data += Rows * a.row_stride, c = c.from(Rows)) {
     Vec sums[Rows][kPanelVecs];
     auto step = [&](int64_t j, auto update) __attribute__((always_inline)) {
@@ -46,6 +51,7 @@ __attribute__((noinline)) void register_tiles(Scalars a, Panel b, Panel c, int64
       }
     };
     step(0, [](Vec& sum, Vec x, Vec y) { sum = Words::times(x, y); });
+    ahead.after(depth * Rows * kPanelVecs, cursor);
     _Pragma("GCC unroll 2")
     for (int64_t j = 1; j < depth; ++j) step(j, [](Vec& sum, Vec x, Vec y) { sum = Words::plus_times(sum, x, y); });
     ATTNPASS_UNROLL
@@ -58,46 +64,47 @@ __attribute__((noinline)) void register_tiles(Scalars a, Panel b, Panel c, int64
       }
     }
   }
+  ahead.cursor = cursor;
 }
 
 // `depth` counts words, and is at least 1.
 template <bool Adds, class Words>
-inline void tile_product(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, const float* carry, Words words) {
+inline void tile_product(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, const float* carry, Words words, Lookahead& ahead) {
   int64_t tiles = rows / kRegisterRows;
   // Fewer than four rows cannot hide the latency of a multiply-add, so 6 + 2 is cut as 4 + 4.
   if (tiles && rows % kRegisterRows == 2) --tiles;
-  register_tiles<kRegisterRows, Adds>(a, b, c, tiles, depth, carry, words);
+  register_tiles<kRegisterRows, Adds>(a, b, c, tiles, depth, carry, words, ahead);
   a.data += tiles * kRegisterRows * a.row_stride;
   c = c.from(tiles * kRegisterRows);
   switch (rows - tiles * kRegisterRows) {
-    case 8: return register_tiles<4, Adds>(a, b, c, 2, depth, carry, words);
-    case 5: return register_tiles<5, Adds>(a, b, c, 1, depth, carry, words);
-    case 4: return register_tiles<4, Adds>(a, b, c, 1, depth, carry, words);
-    case 3: return register_tiles<3, Adds>(a, b, c, 1, depth, carry, words);
-    case 2: return register_tiles<2, Adds>(a, b, c, 1, depth, carry, words);
-    case 1: return register_tiles<1, Adds>(a, b, c, 1, depth, carry, words);
+    case 8: return register_tiles<4, Adds>(a, b, c, 2, depth, carry, words, ahead);
+    case 5: return register_tiles<5, Adds>(a, b, c, 1, depth, carry, words, ahead);
+    case 4: return register_tiles<4, Adds>(a, b, c, 1, depth, carry, words, ahead);
+    case 3: return register_tiles<3, Adds>(a, b, c, 1, depth, carry, words, ahead);
+    case 2: return register_tiles<2, Adds>(a, b, c, 1, depth, carry, words, ahead);
+    case 1: return register_tiles<1, Adds>(a, b, c, 1, depth, carry, words, ahead);
   }
 }
 
 // c = a b
 template <class Words = Floats>
-void multiply(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, Words words = {}) {
-  tile_product<false>(a, b, c, rows, depth, nullptr, words);
+void multiply(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, Lookahead& ahead, Words words = {}) {
+  tile_product<false>(a, b, c, rows, depth, nullptr, words, ahead);
 }
 
 // c = carry * c + a b, with one `carry` per lane, or 1 if there is none.
 template <class Words = Floats>
-void multiply_add(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, const float* carry = nullptr) {
-  tile_product<true>(a, b, c, rows, depth, carry, Words{});
+void multiply_add(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, Lookahead& ahead, const float* carry = nullptr) {
+  tile_product<true>(a, b, c, rows, depth, carry, Words{}, ahead);
 }
 
 // c = a b or c += a b, by the processor's matrix unit. The rows of `a` are adjacent words.
 using MatrixUnit = void (*)(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, bool adds);
 
 // For bfloat16 pairs: c = factor * a b
-inline void multiply_pairs(MatrixUnit unit, Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, float factor) {
+inline void multiply_pairs(MatrixUnit unit, Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, Lookahead& ahead, float factor) {
   if constexpr (Pairs::kUsed) {
-    if (!unit) return multiply(a, b, c, rows, depth, Pairs{factor});
+    if (!unit) return multiply(a, b, c, rows, depth, ahead, Pairs{factor});
   }
   unit(a, b, c, rows, depth, false);
   for (int64_t i = 0; factor != 1.f && i < rows; ++i) {
@@ -106,9 +113,9 @@ inline void multiply_pairs(MatrixUnit unit, Scalars a, Panel b, Panel c, int64_t
 }
 
 // For bfloat16 pairs: as multiply_add.
-inline void multiply_add_pairs(MatrixUnit unit, Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, const float* carry) {
+inline void multiply_add_pairs(MatrixUnit unit, Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, Lookahead& ahead, const float* carry) {
   if constexpr (Pairs::kUsed) {
-    if (!unit) return multiply_add<Pairs>(a, b, c, rows, depth, carry);
+    if (!unit) return multiply_add<Pairs>(a, b, c, rows, depth, ahead, carry);
   }
   for (int64_t i = 0; carry && i < rows; ++i) {
     each_vector(kPanel, [&](int lane) { store(c.row(i) + lane, load(c.row(i) + lane) * load(carry + lane)); });

@@ -9,9 +9,7 @@ namespace attnpass {
 class RowBackward : RowScores {
  public:
   RowBackward(const Problem& p, BackwardState& state)
-      : RowScores(p, 2.5f, {{state.grad.out, p.value_size}, {state.grad.query, p.key_size}},
-                  {{state.grad.key, state.key_sums.is_staged() ? 0 : p.key_size},
-                   {state.grad.value, state.value_sums.is_staged() ? 0 : p.value_size}}),
+      : RowScores(p, state.ahead, true),
         grad_(state.grad), facts_(state.facts), key_sums_(state.key_sums), value_sums_(state.value_sums),
         grad_out_rows_(grad_.out, p.value_size, kMostRows), grad_outs_(p.value_size), grad_queries_(p.key_size),
         grad_buffer_(kScoreFloats), slopes_(p.softcap ? kScoreFloats : 0) {}
@@ -23,28 +21,29 @@ class RowBackward : RowScores {
  private:
   template <int G>
   void run(const Rows& rows, const Rows& next, const Owned& owned) {
-    const RowList queries = start<G>(rows, next, true), grad_outs = grad_out_rows_.take(rows, true);
+    const Reading per_key{true, int(p_.keys / 4)};
+    const RowList queries = start<G>(rows, next, per_key), grad_outs = grad_out_rows_.take(rows, per_key);
     grad_outs_.lay<G>(grad_outs, groups_, 1.f, in_quads_);
     const Mode mode = facts_.read(rows);
     if (owned.keys.count > 1) facts_.add_output_products(rows);
     grad_queries_.clear();
     for (KeyWalk walk = this->walk(mode, owned.keys); walk.next();) {
-      const RowList keys = raw_scores<G>(walk, mode);
+      const RowList keys = raw_scores<G>(walk, mode, groups_);
       // If one step has all the keys, its weights give the product with the output, which then is not read.
       const bool starts = grad_queries_.is_empty() && owned.keys.count == 1, is_whole = starts && is_last_step_;
       if (starts && !is_whole) facts_.add_output_products(rows);
       for (int i = 0; p_.softcap && i < scores_.size(); i += kLanes) store(slopes_ + i, slope_of_cap(p_, load(buffer_ + i)));
       mask_scores<G>(walk, mode);
       const GroupScores grads{grad_buffer_, groups_, scores_.stride, scores_.ends};
-      grad_outs_.dots<G>(value_rows_.take(rows.b, kv_head_, walk, in_quads_), grads, ahead_);
+      grad_outs_.dots<G>(value_rows_.take(rows.b, kv_head_, walk, {}), grads, ahead_);
       through_softmax<G>(walk, mode, is_whole);
       if (is_whole && grad_queries_.can_skip_totals()) {
-        grad_queries_.write_at_once(OverKeys<G>{grads, nullptr}, keys, rows, owned.grad_query, ahead_);
+        grad_queries_.write_at_once(grads, rows, keys, owned.grad_query, ahead_);
       } else {
-        grad_queries_.add(OverKeys<G>{grads, nullptr}, keys, ahead_);
+        grad_queries_.add(grads, nullptr, rows, keys, ahead_);
       }
-      value_sums_.add(OverRows<G>{scores_, rows.count(), walk.count}, grad_outs, walk, ahead_);
-      key_sums_.add(OverRows<G>{grads, rows.count(), walk.count}, queries, walk, ahead_);
+      value_sums_.add(scores_, rows.count(), grad_outs, walk, ahead_);
+      key_sums_.add(grads, rows.count(), queries, walk, ahead_);
     }
     grad_queries_.write(rows, owned.grad_query);
     facts_.write_dots(rows, owned);

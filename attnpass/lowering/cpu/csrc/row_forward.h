@@ -7,7 +7,7 @@ namespace attnpass {
 
 class RowForward : RowScores {
  public:
-  explicit RowForward(const Problem& p) : RowScores(p, 1.f, {{p.out, p.value_size}}, {}), totals(p.value_size) {}
+  RowForward(const Problem& p, Upcoming& ahead) : RowScores(p, ahead, !is_stream(p)), totals(p.value_size) {}
 
   // Leaves each row's state, and its weighted sum of V. A single step of all the keys divides that, and writes it.
   void attend(Mode mode, const Rows& rows, const Rows& next, KeyShare share, RowStates& states) {
@@ -20,7 +20,7 @@ class RowForward : RowScores {
  private:
   template <int G>
   void attend(Mode mode, const Rows& rows, const Rows& next, KeyShare share, RowStates& states) {
-    start<G>(rows, next, false);
+    start<G>(rows, next, {});
     totals.clear(), hid_keys = false;
     const bool has_sinks = p_.sinks && share.index == 0;
     if (has_sinks) states.start(p_, rows);
@@ -29,19 +29,18 @@ class RowForward : RowScores {
       sum_[group] = has_sinks ? (lane_numbers() < G ? load(states.sum + group * G) : Vec{}) : Vec{};
     }
     for (KeyWalk keys = walk(mode, share); keys.next();) {
-      raw_scores<G>(keys, mode);
+      raw_scores<G>(keys, mode, 0);
       mask_scores<G>(keys, mode);
       hid_keys |= hides_;
       const bool is_whole = totals.is_empty() && is_last_step_ && share.count == 1 && totals.can_skip_totals();
-      const OverKeys<G> weights{scores_, carry_};
       weigh<G>(has_sinks || !totals.is_empty(), is_whole);
       for (int group = 0; p_.dropout && group < groups_; ++group) {
         const auto factor = dropout_in<G>(keys, group);
         float* const scores = scores_.of(group);
         for (int i = 0; i < scores_.length<G>(group); i += kLanes) store(scores + i, load(scores + i) * factor(i));
       }
-      const RowList values = value_rows_.take(rows.b, kv_head_, keys, groups_ > 8);
-      is_whole ? totals.write_at_once(weights, values, rows, p_.out, ahead_) : totals.add(weights, values, ahead_);
+      const RowList values = value_rows_.take(rows.b, kv_head_, keys, {keys.count <= kFewTerms, groups_});
+      is_whole ? totals.write_at_once(scores_, rows, values, p_.out, ahead_) : totals.add(scores_, carry_, rows, values, ahead_);
     }
     for (int group = 0; group < groups_; ++group) {
       store(states.max + group * G, max_[group]), store(states.sum + group * G, folded<G>(sum_[group], std::plus{}));

@@ -14,11 +14,10 @@ class RowScores {
  protected:
   static constexpr int kScoreFloats = kMostRows * kStep + kLanes;
 
-  // `passes` counts the products that a score takes part in, in pairs.
-  RowScores(const Problem& p, float passes, std::vector<Fetched> per_query, std::vector<Fetched> per_key)
-      : p_(p), step_(step_for(p)), looks_ahead_(!is_stream(p)), work_(passes * (p.key_size + p.value_size) / kLanes), query_rows_(p.query, p.key_size, kMostRows),
+  RowScores(const Problem& p, Upcoming& ahead, bool looks_ahead)
+      : p_(p), step_(step_for(p)), looks_ahead_(looks_ahead), query_rows_(p.query, p.key_size, kMostRows),
         key_rows_(p.key, p.key_size, step_), value_rows_(p.value, p.value_size, step_), queries_(p.key_size),
-        buffer_(kScoreFloats), ahead_(p, std::move(per_query), std::move(per_key)), bias_(p.bias ? kMostRows * kStep : 0) {}
+        buffer_(kScoreFloats), ahead_(ahead), bias_(p.bias ? kMostRows * kStep : 0) {}
 
   // One row of float32 on adjacent keys is a plain stream, which the processor fetches best by itself.
   static bool is_stream(const Problem& p) {
@@ -33,12 +32,12 @@ class RowScores {
   }
 
   template <int G>
-  RowList start(const Rows& rows, const Rows& next, bool wants_floats) {
+  RowList start(const Rows& rows, const Rows& next, Reading reading) {
     rows_ = rows, next_ = next, kv_head_ = p_.kv_head(rows.first_head);
     groups_ = ceil_div(rows.count(), G);
     // Quads need floats, and widening the keys into a copy pays only if many groups read it.
     in_quads_ = G == 4 && (p_.key.dtype == Dtype::kFloat32 || (groups_ > 1 && 64 * groups_ > p_.key_size));
-    const RowList queries = query_rows_.take(rows, wants_floats);
+    const RowList queries = query_rows_.take(rows, reading);
     queries_.lay<G>(queries, groups_, p_.scale, in_quads_);
     has_bias_ = has_bits_ = false;
     for (int h = 0; p_.bias && h < rows.heads; ++h) has_bias_ |= p_.summary(rows.b, rows.first_head + h, rows.block()).strong_reach != 0.f;
@@ -57,7 +56,7 @@ class RowScores {
 
   // Leaves the scaled and capped products in scores_, and returns the step's keys.
   template <int G>
-  RowList raw_scores(KeyWalk& walk, Mode mode) {
+  RowList raw_scores(KeyWalk& walk, Mode mode, int strips) {
     hides_ = mode == Mode::kAsWritten || (!walk.all_full && rows_.queries > 1);
     if (hides_ && !has_bits_) find_bits<G>();
     int visited = 0;
@@ -69,8 +68,8 @@ class RowScores {
     scores_ = {buffer_, groups_, int(round_up(walk.count * G, kLanes)), ends_};
     const int64_t upcoming = walk.upcoming();
     is_last_step_ = upcoming == p_.keys;
-    if (looks_ahead_) look_ahead(upcoming, G * visited * work_);
-    const RowList keys = key_rows_.take(rows_.b, kv_head_, walk, in_quads_);
+    if (looks_ahead_) look_ahead(upcoming, G * visited);
+    const RowList keys = key_rows_.take(rows_.b, kv_head_, walk, {false, strips});
     queries_.dots<G>(keys, scores_, ahead_);
     for (int i = 0; p_.softcap && i < scores_.size(); i += kLanes) store(buffer_ + i, capped(p_, load(buffer_ + i)));
     return keys;
@@ -88,30 +87,25 @@ class RowScores {
   // Also fills the lanes past the last key with -inf.
   template <int G>
   void mask_scores(const KeyWalk& walk, Mode mode) {
-    const bool biased = has_bias_ || (p_.bias && mode == Mode::kAsWritten), hides = hides_;
-    const int width = round_up(walk.count, kLanes), rest = walk.count * G % kLanes;
-    if (biased) read_bias(walk, width);
-    for (int group = 0; (biased || hides || rest) && group < groups_; ++group) {
-      const int length = scores_.length<G>(group);
-      float* const scores = scores_.of(group);
-      const auto shown = shown_in<G>(walk, group);
-      if (biased || mode == Mode::kAsWritten) {
-        const float* const rows = bias_ + group * G * width;
-        for (int k = 0; k * G < length; k += kLanes) {
-          Vec bias[G] = {};
-          for (int r = 0; biased && r < G; ++r) bias[r] = load(rows + r * width + k);
-          interleave(bias);
-          ATTNPASS_UNROLL
-          for (int v = 0; v < G; ++v) {
-            const int i = k * G + v * kLanes;
-            if (i < length) store(scores + i, masked(p_, mode, load(scores + i), bias[v], hides ? shown(i) : ~Flags{}));
-          }
-        }
-      } else if (hides) {
-        for (int i = 0; i < length; i += kLanes) store(scores + i, shown(i) ? load(scores + i) : splat(-kInf));
+    const bool as_written = mode == Mode::kAsWritten;
+    if (has_bias_ || (p_.bias && as_written)) {
+      const RowList rows = bias_rows(walk);
+      with_element_type(rows.dtype, [&]<class Element>(Element) {
+        change_scores<G>(walk, mode, [&](int row) { return [from = rows.at<Element>(row)](int k) { return widen(from + k); }; });
+      });
+    } else if (as_written) {
+      change_scores<G>(walk, mode, [](int) { return [](int) { return Vec{}; }; });
+    } else if (hides_) {
+      for (int group = 0; group < groups_; ++group) {
+        float* const scores = scores_.of(group);
+        const auto shown = shown_in<G>(walk, group);
+        for (int i = 0, length = scores_.length<G>(group); i < length; i += kLanes) store(scores + i, shown(i) ? load(scores + i) : splat(-kInf));
       }
-      float* const last = scores + scores_.stride - kLanes;
-      if (rest && (!hides || mode == Mode::kAsWritten)) store(last, (Flags)lane_numbers() < rest ? load(last) : splat(-kInf));
+    }
+    const int rest = walk.count * G % kLanes, stride = scores_.stride;
+    if (!rest || (hides_ && !as_written)) return;
+    for (float *last = buffer_ + stride - kLanes, *const end = buffer_ + scores_.size(); last < end; last += stride) {
+      store(last, (Flags)lane_numbers() < rest ? load(last) : splat(-kInf));
     }
   }
 
@@ -125,11 +119,10 @@ class RowScores {
   const Problem& p_;
   const int step_;
   const bool looks_ahead_;
-  const float work_;
   RowSource query_rows_, key_rows_, value_rows_;
   RowOperand queries_;
   Scratch buffer_;
-  Upcoming ahead_;
+  Upcoming& ahead_;
   Rows rows_{}, next_{};
   int64_t kv_head_ = 0;
   int groups_ = 0;
@@ -150,19 +143,54 @@ class RowScores {
     for (int row = rows_.count(); row < groups_ * G; ++row) low_bits_[row] = high_bits_[row] = 0;
   }
 
-  void look_ahead(int64_t upcoming, int64_t work) {
+  void look_ahead(int64_t upcoming, int64_t scores) {
     const Rows& rows = is_last_step_ ? next_ : rows_;
     const int64_t first = is_last_step_ ? 0 : upcoming, kv_head = is_last_step_ ? p_.kv_head(rows.first_head) : kv_head_;
     ahead_.clear();
     if (is_last_step_) ahead_.add_queries(rows);
     if (first || rows.b != rows_.b || kv_head != kv_head_) ahead_.add_keys(rows.b, kv_head, first, step_);
     if (has_bias_) ahead_.add_bias(rows, first, step_);
-    ahead_.start(work);
+    ahead_.spread_over(scores);
   }
 
-  void read_bias(const KeyWalk& walk, int width) {
+  // `reader(row)(k)` gives a vector of that row's bias.
+  template <int G, class Reader>
+  void change_scores(const KeyWalk& walk, Mode mode, Reader reader) {
+    const bool hides = hides_;
+    for (int group = 0; group < groups_; ++group) {
+      const int length = scores_.length<G>(group);
+      float* const scores = scores_.of(group);
+      const auto shown = shown_in<G>(walk, group);
+      const std::array rows{reader(group * G), reader(group * G + 1), reader(group * G + 2), reader(group * G + 3)};
+      auto each = [&](auto change) __attribute__((always_inline)) {
+        for (int k = 0; k * G < length; k += kLanes) {
+          Vec bias[G];
+          ATTNPASS_UNROLL
+          for (int r = 0; r < G; ++r) bias[r] = rows[r](k);
+          interleave(bias);
+          ATTNPASS_UNROLL
+          for (int v = 0; v < G; ++v) {
+            const int i = k * G + v * kLanes;
+            if (i < length) store(scores + i, change(load(scores + i), bias[v], i));
+          }
+        }
+      };
+      if (!hides) {
+        each([&](Vec score, Vec bias, int) { return masked(p_, Mode::kVisible, score, bias, ~Flags{}); });
+      } else {
+        each([&](Vec score, Vec bias, int i) { return masked(p_, mode, score, bias, shown(i)); });
+      }
+    }
+  }
+
+  // In place, if the last vector of each row ends within the bias. What it holds past the last key is not used.
+  RowList bias_rows(const KeyWalk& walk) {
+    const int width = round_up(walk.count, kLanes);
+    if (walk.adjacent() && p_.bias.column_stride == 1 && rows_.last_offset(p_.bias) + walk.keys[0] + width <= bias_end_) {
+      return bias_starts_.of(p_.bias.from_column(walk.keys[0]), rows_);
+    }
     if (walk.adjacent()) {
-      rows_.read(p_.bias, walk.keys[0], walk.count, bias_, width);
+      rows_.read(p_.bias, walk.keys[0], walk.count, bias_, width, width);
     } else {
       rows_.each([&](int row, int64_t h, int64_t query) {
         const int64_t first = p_.bias.offset(rows_.b, h, query);
@@ -170,10 +198,12 @@ class RowScores {
         for (int k = 0; k < walk.count; ++k) p_.bias.read(first + walk.keys[k] * p_.bias.column_stride, 1, bias_ + row * width + k);
       });
     }
-    std::fill(bias_ + rows_.count() * width, bias_ + round_up(rows_.count(), 4) * width, 0.f);
+    return bias_starts_.of(bias_, width, rows_.count());
   }
 
   Scratch bias_;
+  const int64_t bias_end_ = p_.bias.offset(p_.batches - 1, p_.heads - 1, p_.queries - 1) + p_.keys;
+  RowStarts bias_starts_;
   LastTile last_tile_;
   bool has_bias_ = false, has_bits_ = false;
   std::array<int64_t, 3> bits_form_{};

@@ -134,7 +134,13 @@ ATTNPASS_INLINE Vec folded(Vec x, Join join) {
 }
 
 ATTNPASS_INLINE float sum_lanes(Vec x) { return folded<1>(x, std::plus{})[0]; }
-ATTNPASS_INLINE bool any(Flags flags) { return sum_lanes((Vec)(flags & 0x3f800000)) != 0.f; }
+ATTNPASS_INLINE bool any(Flags flags) {
+#if defined(__AVX2__) && ATTNPASS_LANES == 8
+  return _mm256_movemask_ps((Vec)flags);
+#else
+  return sum_lanes((Vec)(flags & 0x3f800000)) != 0.f;
+#endif
+}
 
 ATTNPASS_INLINE bool is_finite(const float* x, int64_t count) {
   Flags bad{};

@@ -23,6 +23,9 @@ ATTNPASS_INLINE void with_element_type(Dtype dtype, Body body) {
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+// Rows of floats that lie an odd number of cache lines apart use all sets of the cache.
+constexpr int64_t pitch_for(int64_t floats) { return round_up(floats, 16) | 16; }
+
 // A [batch, head, row, column] tensor. A broadcast dimension has stride zero.
 struct Strided {
   void* data = nullptr;
@@ -34,6 +37,7 @@ struct Strided {
   float* floats(int64_t offset) const { return static_cast<float*>(data) + offset; }
   int64_t element_bytes() const { return dtype == Dtype::kFloat32 ? 4 : 2; }
   char* address(int64_t offset) const { return static_cast<char*>(data) + offset * element_bytes(); }
+  Strided from_column(int64_t column) const { return {address(column * column_stride), dtype, batch_stride, head_stride, row_stride, column_stride}; }
   bool has_float_rows() const { return dtype == Dtype::kFloat32 && column_stride == 1; }
 
   bool has_pairs(int64_t columns) const {
@@ -43,12 +47,12 @@ struct Strided {
   // The same memory as rows of words, which are copied like floats.
   Strided as_pairs() const { return {data, Dtype::kFloat32, batch_stride / 2, head_stride / 2, row_stride / 2, 1}; }
 
-  // Copies `rows` rows of `count` numbers to rows `width` apart, and fills whole vectors up with zeros.
-  void read_rows(int64_t offset, int64_t rows, int64_t count, float* to, int64_t width, float factor = 1.f) const {
+  // Copies `rows` rows of `count` numbers to rows `pitch` apart, and fills the whole vectors of `width` up with zeros.
+  void read_rows(int64_t offset, int64_t rows, int64_t count, float* to, int64_t width, int64_t pitch, float factor = 1.f) const {
     with_element_type(dtype, [&, *this]<class Element>(Element) {
       const Element* __restrict from = static_cast<const Element*>(data) + offset;
       const int64_t whole = column_stride == 1 ? count - count % kLanes : 0;
-      for (float* __restrict row = to; row != to + rows * width; row += width, from += row_stride) {
+      for (float* __restrict row = to; row != to + rows * pitch; row += pitch, from += row_stride) {
         each_vector(whole, [&](int64_t i) { store(row + i, widen(from + i) * factor); });
         if (whole == width) continue;
         int64_t i = whole;
@@ -67,7 +71,7 @@ struct Strided {
   }
 
   ATTNPASS_INLINE void read(int64_t offset, int64_t count, float* __restrict to) const {
-    if (!has_float_rows()) return read_rows(offset, 1, count, to, count);
+    if (!has_float_rows()) return read_rows(offset, 1, count, to, count, count);
     int64_t i = 0;
     for (const float* from = floats(offset); i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
     for (; i < count; ++i) to[i] = *floats(offset + i);
@@ -98,7 +102,8 @@ struct Strided {
       const int64_t whole = count - count % kLanes;
       for (int64_t i = 0; i < rows; ++i, to += row_stride) {
         const float *__restrict row = from + i * width, factor = factors ? factors[i] : 1.f;
-        each_vector(whole, [&](int64_t d) { narrow(to + d, load(row + d) * factor); });
+        for (int64_t d = 0; d + kLanes < whole; d += 2 * kLanes) narrow_all(to + d, {load(row + d) * factor, load(row + d + kLanes) * factor});
+        if (whole & kLanes) narrow(to + whole - kLanes, load(row + whole - kLanes) * factor);
         for (int64_t d = whole; d < count; ++d) to[d] = static_cast<Element>(row[d] * factor);
       }
     });

@@ -6,23 +6,24 @@
 
 namespace attnpass {
 
-// A sum over the keys for each row. With `carry`, which has a vector for each group, earlier sums shrink by it and stay.
-template <int G>
+// A sum over the keys for each row, `R` rows of a group of `size` at a time.
+// With `carry`, which has a vector for each group, earlier sums shrink by it and stay.
+template <int R>
 struct OverKeys {
-  static constexpr int kTile = G;
+  static constexpr int kTile = R;
   GroupScores weights;
   const float* carry;
+  int64_t size;
 
   int tiles() const { return weights.groups; }
   int terms(int tile) const { return weights.ends[tile]; }
   const float* first(int tile) const { return weights.of(tile); }
-  static constexpr int place(int i, int term) { return term * G + i; }
-  int64_t to_next_four() const { return 4 * G; }
+  int64_t place(int i, int term) const { return term * (R > 2 ? 4 : size) + i; }
+  int64_t to_next_four() const { return place(0, 4); }
   float kept(int tile, int i) const { return carry ? carry[tile * kLanes + i] : 1.f; }
 };
 
-// A sum over the rows for each key.
-template <int G>
+// A sum over the rows, in groups of four, for each key.
 struct OverRows {
   static constexpr int kTile = 4;
   GroupScores weights;
@@ -30,16 +31,17 @@ struct OverRows {
 
   int tiles() const { return ceil_div(keys, kTile); }
   int terms(int) const { return rows; }
-  const float* first(int tile) const { return weights.data + tile * kTile * G; }
-  static constexpr int place(int i, int term) { return i * G + term; }
+  const float* first(int tile) const { return weights.data + tile * kTile * 4; }
+  static constexpr int place(int i, int term) { return i * 4 + term; }
   int64_t to_next_four() const { return weights.stride; }
   float kept(int, int) const { return 1.f; }
 };
 
 // The columns from `first` to `end`, `Vecs` vectors at a time. Only floats are added to.
 template <int Vecs, class Element, class Over>
-__attribute__((noinline)) void sum_columns(const Over& over, RowList from, int64_t first, int64_t end, RowList to, bool adds, Lookahead& ahead) {
+__attribute__((noinline)) void sum_columns(const Over over, RowList from, int64_t first, int64_t end, RowList to, bool adds, Lookahead& ahead) {
   constexpr int R = Over::kTile;
+  constexpr bool kSplits = kCanSplit<Element> && Vecs > 1;
   Lookahead::Cursor cursor = ahead.cursor;
   for (int64_t tile = 0, tiles = over.tiles(); tile < tiles; ++tile, to.starts += R) {
     char* const* const last = from.starts + over.terms(tile);
@@ -51,27 +53,31 @@ __attribute__((noinline)) void sum_columns(const Over& over, RowList from, int64
         const Element* const row = opaque(reinterpret_cast<const Element*>(rows[term]) + d);
         Vec weight[R];
         ATTNPASS_UNROLL
-        for (int i = 0; i < R; ++i) weight[i] = in_register(splat(weights[Over::place(i, term)]));
-        ATTNPASS_UNROLL
-        for (int v = 0; v < Vecs; ++v) {
-          const Vec features = in_register(widen(row + v * kLanes));
+        for (int i = 0; i < R; ++i) weight[i] = in_register(splat(weights[over.place(i, term)]));
+        each_widened<Vecs, kSplits>(row, [&](int v, Vec features) __attribute__((always_inline)) {
           ATTNPASS_UNROLL
           for (int i = 0; i < R; ++i) sums[i][v] = plus_product(sums[i][v], weight[i], features);
-        }
+        });
       };
       for (; rows + 4 <= last; rows = opaque(rows + 4), weights += over.to_next_four()) {
         ahead.after(4 * R * Vecs, cursor);
         add(0), add(1), add(2), add(3);
       }
       ahead.after((last - rows) * R * Vecs, cursor);
-      for (; rows != last; rows = opaque(rows + 1), weights += Over::place(0, 1)) add(0);
+      for (; rows != last; rows = opaque(rows + 1), weights += over.place(0, 1)) add(0);
+      ATTNPASS_UNROLL
+      for (int i = 0; i < R; ++i) {
+        ATTNPASS_UNROLL
+        for (int v = 0; kSplits && v < Vecs; v += 2) rejoin(sums[i][v], sums[i][v + 1]);
+      }
       auto finish = [&]<bool Adds, class Result>(Result) __attribute__((always_inline)) {
         ATTNPASS_UNROLL
         for (int i = 0; i < R; ++i) {
           Result* const row = opaque(to.at<Result>(i) + d);
           const float kept = Adds ? over.kept(tile, i) : 0.f;
           ATTNPASS_UNROLL
-          for (int v = 0; v < Vecs; ++v) narrow(row + v * kLanes, Adds ? widen(row + v * kLanes) * kept + sums[i][v] : sums[i][v]);
+          for (int v = 0; Adds && v < Vecs; ++v) sums[i][v] += widen(row + v * kLanes) * kept;
+          narrow_all(row, sums[i]);
         }
       };
       if (adds) {
@@ -86,7 +92,7 @@ __attribute__((noinline)) void sum_columns(const Over& over, RowList from, int64
 
 template <class Element, class Over>
 void typed_sums(const Over& over, RowList from, int64_t width, RowList to, bool adds, Lookahead& ahead) {
-  constexpr int kWide = Over::kTile < 4 ? 8 / Over::kTile : kPanelVecs;
+  constexpr int kWide = Over::kTile == 1 ? 8 : Over::kTile == 2 || (Over::kTile == 3 && !kCanSplit<Element>) ? 4 : kPanelVecs;
   int64_t d = 0;
   auto take = [&]<int Vecs>() {
     const int64_t end = width & -(Vecs * kLanes);
@@ -95,6 +101,68 @@ void typed_sums(const Over& over, RowList from, int64_t width, RowList to, bool 
   take.template operator()<kWide>();
   if constexpr (kWide > 4) take.template operator()<4>();
   take.template operator()<2>(), take.template operator()<1>();
+}
+
+// With so few terms a tile would be all set-up. Their weights stay in registers instead, and the sums are written in order.
+constexpr int kFewTerms = 5;
+
+// Where the weight of each term of each sum is. Sums and terms both come in fours.
+struct FewWeights {
+  const float* data;
+  int64_t to_next_sum, to_next_four_sums, to_next_term, to_next_four_terms;
+};
+
+template <int Terms, bool Adds, class Result>
+__attribute__((noinline)) void short_sums(FewWeights weights, int count, RowList from, int64_t width, RowList to, Lookahead& ahead) {
+  Lookahead::Cursor cursor = ahead.cursor;
+  const float* rows[Terms];
+  ATTNPASS_UNROLL
+  for (int term = 0; term < Terms; ++term) rows[term] = from.at<float>(term);
+  for (int64_t first = 0; first < count; first += 2) {
+    const float* const corner = weights.data + (first >> 2) * weights.to_next_four_sums + (first & 2) * weights.to_next_sum;
+    Vec weight[2][Terms];
+    ATTNPASS_UNROLL
+    for (int n = 0; n < 2 * Terms; ++n) {
+      const int i = n / Terms, term = n % Terms;
+      weight[i][term] = splat(corner[i * weights.to_next_sum + term % 4 * weights.to_next_term + term / 4 * weights.to_next_four_terms]);
+    }
+    Result* const results[] = {to.at<Result>(first), to.at<Result>(first + 1)};
+    auto take = [&]<int Vecs>(int64_t d) __attribute__((always_inline)) {
+      Vec sums[2][Vecs];
+      ATTNPASS_UNROLL
+      for (int n = 0; n < Vecs * Terms; ++n) {
+        const int v = n / Terms, term = n % Terms;
+        const Vec features = in_register(load(rows[term] + d + v * kLanes));
+        ATTNPASS_UNROLL
+        for (int i = 0; i < 2; ++i) sums[i][v] = term ? plus_product(sums[i][v], weight[i][term], features) : weight[i][term] * features;
+      }
+      ATTNPASS_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        for (int v = 0; Adds && v < Vecs; ++v) sums[i][v] += widen(results[i] + d + v * kLanes);
+        narrow_all(results[i] + d, sums[i]);
+      }
+    };
+    int64_t d = 0;
+    for (; d + 2 * kLanes <= width; d = opaque(d + 2 * kLanes)) ahead.after(4 * Terms, cursor), take.template operator()<2>(d);
+    if (d < width) take.template operator()<1>(d);
+  }
+  ahead.cursor = cursor;
+}
+
+// `from` holds floats.
+template <int Terms = kFewTerms>
+void sums_of_few(int terms, const FewWeights& weights, int count, RowList from, int64_t width, RowList to, bool adds, Lookahead& ahead) {
+  if constexpr (Terms > 1) {
+    if (terms < Terms) return sums_of_few<Terms - 1>(terms, weights, count, from, width, to, adds, ahead);
+  }
+  if (adds) return short_sums<Terms, true, float>(weights, count, from, width, to, ahead);
+  with_element_type(to.dtype, [&]<class Result>(Result) { short_sums<Terms, false, Result>(weights, count, from, width, to, ahead); });
+}
+
+// For each of `keys` keys, the sum of `rows` rows of floats, which lie in groups of `size`.
+inline void sum_over_rows(const GroupScores& weights, int size, int rows, int keys, RowList from, int64_t width, RowList to, bool adds, Lookahead& ahead) {
+  if (rows > kFewTerms) return typed_sums<float>(OverRows{weights, rows, keys}, from, width, to, adds, ahead);
+  sums_of_few(rows, {weights.data, size, 4 * size, 1, weights.stride}, keys, from, width, to, adds, ahead);
 }
 
 // The output, or the gradient of Q, for some rows.
@@ -107,16 +175,21 @@ class RowTotals {
   bool can_skip_totals() const { return size_ == width_; }
   float* row(int i) const { return totals_ + i * width_; }
 
-  template <int G>
-  void add(OverKeys<G> over, RowList from, Lookahead& ahead) {
-    if (is_empty()) starts_.of(totals_, width_, over.tiles() * G);
-    sum(over, from, starts_.list(Dtype::kFloat32), ahead), state_ = kHeld;
+  void add(const GroupScores& weights, const float* carry, const Rows& rows, RowList from, Lookahead& ahead) {
+    if (is_empty()) starts_.of(totals_, width_, round_up(rows.count(), 4));
+    sum(weights, carry, rows.count(), from, starts_.list(Dtype::kFloat32), ahead), state_ = kHeld;
   }
 
   // For a first step that is also the last.
-  template <int G>
-  void write_at_once(OverKeys<G> over, RowList from, const Rows& rows, const Strided& to, Lookahead& ahead) {
-    sum(over, from, starts_.of(to, rows, totals_), ahead), state_ = kWritten;
+  void write_at_once(const GroupScores& weights, const Rows& rows, RowList from, const Strided& to, Lookahead& ahead) {
+    const RowList results = starts_.of(to, rows, totals_);
+    const int terms = weights.ends[0], size = group_size(rows.count());
+    if (terms && terms <= kFewTerms && from.dtype == Dtype::kFloat32 && std::count(weights.ends, weights.ends + weights.groups, terms) == weights.groups) {
+      sums_of_few(terms, {weights.data, 1, weights.stride, size, 4 * size}, rows.count(), from, width_, results, false, ahead);
+    } else {
+      sum(weights, nullptr, rows.count(), from, results, ahead);
+    }
+    state_ = kWritten;
   }
 
   // Makes `row` valid, unless the rows have been written.
@@ -133,9 +206,19 @@ class RowTotals {
   }
 
  private:
-  template <int G>
-  void sum(OverKeys<G> over, RowList from, RowList to, Lookahead& ahead) const {
-    with_element_type(from.dtype, [&]<class Element>(Element) { typed_sums<Element>(over, from, width_, to, !is_empty(), ahead); });
+  // A last group that is not full has a tile of its own, if that spares more than the call takes.
+  void sum(const GroupScores& weights, const float* carry, int rows, RowList from, RowList to, Lookahead& ahead) const {
+    auto take = [&]<int R>(int first, int count) {
+      const OverKeys<R> over{{weights.of(first), count, weights.stride, weights.ends + first}, carry ? carry + first * kLanes : nullptr, group_size(rows)};
+      with_element_type(from.dtype, [&]<class Element>(Element) {
+        typed_sums<Element>(over, from, width_, {to.starts + 4 * first, to.dtype}, !is_empty(), ahead);
+      });
+    };
+    if (rows > 2 && (-rows & 3) * weights.ends[weights.groups - 1] * width_ < 256 * kLanes) return take.template operator()<4>(0, weights.groups);
+    if (rows >= 4) take.template operator()<4>(0, rows / 4);
+    if (rows % 4 == 3) take.template operator()<3>(rows / 4, 1);
+    if (rows % 4 == 2) take.template operator()<2>(rows / 4, 1);
+    if (rows % 4 == 1) take.template operator()<1>(rows / 4, 1);
   }
 
   const int64_t size_, width_;

@@ -16,9 +16,9 @@ struct Fetched {
 
 class Upcoming : public Lookahead {
  public:
-  // Q, K and V are always fetched.
-  Upcoming(const Problem& p, std::vector<Fetched> per_query, std::vector<Fetched> per_key)
-      : p_(p), per_query_(std::move(per_query)), per_key_(std::move(per_key)) {
+  // Q, K and V are always fetched. `passes` counts the products that a score takes part in, in pairs.
+  Upcoming(const Problem& p, float passes, std::vector<Fetched> per_query, std::vector<Fetched> per_key)
+      : p_(p), work_(passes * (p.key_size + p.value_size) / kLanes), per_query_(std::move(per_query)), per_key_(std::move(per_key)) {
     per_query_.push_back({p.query, p.key_size});
     per_key_.push_back({p.key, p.key_size}), per_key_.push_back({p.value, p.value_size});
   }
@@ -35,6 +35,21 @@ class Upcoming : public Lookahead {
 
   void add_bias(const Rows& rows, int64_t first, int64_t count) { add_rows(rows, p_.bias, first, std::min(count, p_.keys - first)); }
 
+  void spread_over(int64_t scores) { start(std::min(scores * work_, 1e9f)); }
+
+  // While a block of panels multiplies.
+  void after_block(const Rows& rows, const Rows& next) {
+    clear();
+    add_queries(next);
+    if (p_.bias && p_.summary(rows.b, rows.first_head, rows.block()).strong_reach != 0.f) add_bias(next, 0, p_.keys);
+    int64_t keys = p_.keys;
+    if (p_.plan) {
+      const uint8_t* const tiles = p_.plan.tiles(rows.b, rows.first_head, rows.block());
+      keys = std::min(keys, std::accumulate(tiles, tiles + ceil_div(p_.keys, kBlock), int64_t{}) * kBlock / kFull);
+    }
+    spread_over(rows.queries * keys);
+  }
+
  private:
   ATTNPASS_INLINE void add_rows(const Rows& rows, const Strided& tensor, int64_t column, int64_t size) {
     const int64_t first = rows.offset(tensor) + column;
@@ -43,6 +58,7 @@ class Upcoming : public Lookahead {
   }
 
   const Problem& p_;
+  const float work_;
   std::vector<Fetched> per_query_, per_key_;
 };
 
