@@ -116,9 +116,6 @@ struct Reading {
   int strips = 0;  // how often their columns are gone through, a narrow strip of all rows at a time
 };
 
-inline int knob(const char* name, int otherwise) { const char* x = getenv(name); return x ? atoi(x) : otherwise; }
-inline const int K1 = knob("K1", 0), K2 = knob("K2", 0), K3 = knob("K3", 0), K4 = knob("K4", 0), K5 = knob("K5", 0);
-
 // An operand's rows: in place if they can be loaded as whole vectors, else copied as floats.
 class RowSource {
  public:

@@ -28,8 +28,7 @@ struct Problem {
 
   // Whether all queries go in groups. Panels are a little faster, once they are full. With a matrix unit, empty lanes cost little.
   bool takes_groups() const {
-    static const int most = getenv("KG") ? atoi(getenv("KG")) : 0;
-    if (has_few_keys() || keys <= most) return true;
+    if (has_few_keys()) return true;
     if (uses_unit()) return queries <= 8;
     if (queries <= kBlock && batches * heads < 2 * threads) return true;  // only groups share the keys out in forward
     return queries <= 32 || (queries < kBlock && round_up(queries, kPanel) - queries >= kPanel / 4);
