@@ -24,13 +24,13 @@ class Lookahead {
     const int64_t per_row = ceil_div(count * tensor.element_bytes(), kPiece), room = pieces_ + kMostPieces - end_;
     intptr_t row = reinterpret_cast<intptr_t>(tensor.address(offset));
     stride *= tensor.element_bytes();
-    if (rows == 1 || per_row == 1) {
-      const int64_t taken = std::min(rows * per_row, room);
-      write_evenly(end_, row, rows == 1 ? kPiece : stride, taken), end_ += taken;
+    if (rows == 1 || per_row <= 2) {
+      const int64_t taken = std::min(rows * per_row, room), second = rows > 1 && per_row == 1 ? stride : kPiece;
+      write_pairs(end_, row, second, rows > 1 && per_row == 2 ? stride : 2 * second, taken), end_ += taken;
       return;
     }
     intptr_t *to = end_, *const last = end_ + std::min(rows * per_row, room);
-    for (; to + per_row <= last; to += per_row, row += stride) write_evenly(to, row, kPiece, per_row);
+    for (; to + per_row <= last; to += per_row, row += stride) write_pairs(to, row, kPiece, 2 * kPiece, per_row);
     end_ = to;
   }
 
@@ -39,6 +39,7 @@ class Lookahead {
     cursor = {pieces_, end_ == pieces_ ? kNever : 0};
     if (end_ == pieces_) return;
     *end_ = end_[-1];
+    // Both halves of the list are fetched together, since memory serves two streams faster than one.
     half_ = (end_ - pieces_ + 1) / 2, stop_ = pieces_ + half_;
     price_ = std::max<uint32_t>(2 * work / uint32_t(end_ - pieces_), 1);
   }
@@ -56,10 +57,11 @@ class Lookahead {
  private:
   static constexpr int64_t kPiece = 128, kMostPieces = 2048, kNever = int64_t{1} << 62;
 
-  static ATTNPASS_INLINE void write_evenly(intptr_t* to, intptr_t first, int64_t step, int64_t count) {
+  // Two pieces `second` apart, and again after each `step`.
+  static ATTNPASS_INLINE void write_pairs(intptr_t* to, intptr_t first, int64_t second, int64_t step, int64_t count) {
     typedef intptr_t Four __attribute__((vector_size(4 * sizeof(intptr_t))));
-    Four pieces{first, first + step, first + 2 * step, first + 3 * step};
-    for (int64_t i = 0; i < count; i += 4, pieces += 4 * step) std::memcpy(to + i, &pieces, sizeof pieces);
+    Four pieces{first, first + second, first + step, first + step + second};
+    for (int64_t i = 0; i < count; i += 4, pieces += 2 * step) std::memcpy(to + i, &pieces, sizeof pieces);
   }
 
   intptr_t pieces_[kMostPieces + 4], *end_ = pieces_;

@@ -37,7 +37,7 @@ template <int Rows, bool Adds, class Words>
 __attribute__((noinline)) void register_tiles(Scalars a, Panel b, Panel c, int64_t tiles, int64_t depth,
                                               const float* carry, Words words, Lookahead& ahead) {
   Lookahead::Cursor cursor = ahead.cursor;
-  for (; tiles > 0; --tiles, a.data += Rows * a.row_stride, c = c.from(Rows)) {
+  for (; tiles > 0; --tiles, a = a.from(Rows), c = c.from(Rows)) {
     Vec sums[Rows][kPanelVecs];
     auto step = [&](int64_t j, auto update) __attribute__((always_inline)) {
       Vec lanes[kPanelVecs];
@@ -71,13 +71,15 @@ __attribute__((noinline)) void register_tiles(Scalars a, Panel b, Panel c, int64
 template <bool Adds, class Words>
 inline void tile_product(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, const float* carry, Words words, Lookahead& ahead) {
   int64_t tiles = rows / kRegisterRows;
-  // Fewer than four rows cannot hide the latency of a multiply-add, so 6 + 2 is cut as 4 + 4.
-  if (tiles && rows % kRegisterRows == 2) --tiles;
+  // Fewer than four rows cannot hide the latency of a multiply-add, so 6 + 2 is cut as 4 + 4, and 6 + 1 as 4 + 3.
+  if (tiles && (rows % kRegisterRows == 1 || rows % kRegisterRows == 2)) --tiles;
   register_tiles<kRegisterRows, Adds>(a, b, c, tiles, depth, carry, words, ahead);
-  a.data += tiles * kRegisterRows * a.row_stride;
-  c = c.from(tiles * kRegisterRows);
+  a = a.from(tiles * kRegisterRows), c = c.from(tiles * kRegisterRows);
   switch (rows - tiles * kRegisterRows) {
     case 8: return register_tiles<4, Adds>(a, b, c, 2, depth, carry, words, ahead);
+    case 7:
+      register_tiles<4, Adds>(a, b, c, 1, depth, carry, words, ahead);
+      return register_tiles<3, Adds>(a.from(4), b, c.from(4), 1, depth, carry, words, ahead);
     case 5: return register_tiles<5, Adds>(a, b, c, 1, depth, carry, words, ahead);
     case 4: return register_tiles<4, Adds>(a, b, c, 1, depth, carry, words, ahead);
     case 3: return register_tiles<3, Adds>(a, b, c, 1, depth, carry, words, ahead);

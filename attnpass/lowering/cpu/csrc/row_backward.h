@@ -68,7 +68,7 @@ class RowBackward : RowScores {
       const auto shown = shown_in<G>(walk, group);
       auto if_shown = [&](int i, Vec x, bool hidden_counts) { return !hides || (as_written && hidden_counts) ? x : shown(i) ? x : Vec{}; };
       const int length = scores_.length<G>(group);
-      for (int i = length; i < stride; i += kLanes) store(weights + i, Vec{}), store(grads + i, Vec{});
+      for (int i = length; i < stride; i = opaque(i + kLanes)) store(weights + i, Vec{}), store(grads + i, Vec{});
       Vec dot{}, kept[kStep * G / kLanes];
       if (drops) {
         const auto factor = dropout_in<G>(walk, group);

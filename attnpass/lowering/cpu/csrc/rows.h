@@ -59,12 +59,12 @@ class RowScores {
   RowList raw_scores(KeyWalk& walk, Mode mode, int strips) {
     hides_ = mode == Mode::kAsWritten || (!walk.all_full && rows_.queries > 1);
     if (hides_ && !has_bits_) find_bits<G>();
-    int visited = 0;
-    for (int group = 0; group < groups_; ++group) {
-      int end = walk.count;
-      while (hides_ && mode == Mode::kVisible && end && !(walk.words[end - 1] & group_bits_[group])) --end;
-      visited += ends_[group] = end;
+    if (hides_ && mode == Mode::kVisible) {
+      find_ends(walk);
+    } else {
+      std::fill_n(ends_, kMostGroups, walk.count);
     }
+    const int visited = std::accumulate(ends_, ends_ + groups_, 0);
     scores_ = {buffer_, groups_, int(round_up(walk.count * G, kLanes)), ends_};
     const int64_t upcoming = walk.upcoming();
     is_last_step_ = upcoming == p_.keys;
@@ -99,7 +99,9 @@ class RowScores {
       for (int group = 0; group < groups_; ++group) {
         float* const scores = scores_.of(group);
         const auto shown = shown_in<G>(walk, group);
-        for (int i = 0, length = scores_.length<G>(group); i < length; i += kLanes) store(scores + i, shown(i) ? load(scores + i) : splat(-kInf));
+        for (int i = seen_by_all_[group] * G & -kLanes, length = scores_.length<G>(group); i < length; i += kLanes) {
+          store(scores + i, shown(i) ? load(scores + i) : splat(-kInf));
+        }
       }
     }
     const int rest = walk.count * G % kLanes, stride = scores_.stride;
@@ -141,6 +143,21 @@ class RowScores {
       low_bits_[row] = bit, high_bits_[row] = bit >> 32, group_bits_[row / G] |= bit;
     });
     for (int row = rows_.count(); row < groups_ * G; ++row) low_bits_[row] = high_bits_[row] = 0;
+  }
+
+  // Each search goes on from where that of the group before stopped, if it may. Under a causal mask it always may.
+  void find_ends(const KeyWalk& walk) {
+    Word past_end = 0, before_start = ~Word{0};
+    for (int group = groups_ - 1, end = walk.count; group >= 0; --group) {
+      if (past_end & group_bits_[group]) past_end = 0, end = walk.count;
+      while (end && !(walk.words[end - 1] & group_bits_[group])) past_end |= walk.words[--end];
+      ends_[group] = end;
+    }
+    for (int group = 0, start = 0; group < groups_; ++group) {
+      if (~before_start & group_bits_[group]) before_start = ~Word{0}, start = 0;
+      while (!(~walk.words[start] & group_bits_[group])) before_start &= walk.words[start++];
+      seen_by_all_[group] = start;
+    }
   }
 
   void look_ahead(int64_t upcoming, int64_t scores) {
@@ -207,7 +224,7 @@ class RowScores {
   LastTile last_tile_;
   bool has_bias_ = false, has_bits_ = false;
   std::array<int64_t, 3> bits_form_{};
-  int ends_[kMostGroups];
+  int ends_[kMostGroups], seen_by_all_[kMostGroups];  // all rows of a group see so many of the first keys
   Word group_bits_[kMostGroups];
   uint32_t low_bits_[kMostRows + kLanes] = {}, high_bits_[kMostRows + kLanes] = {};
   uint32_t row_seeds_[kMostRows + kLanes] = {}, key_seeds_[kMostRows + kLanes] = {};

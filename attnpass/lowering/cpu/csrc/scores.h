@@ -67,7 +67,7 @@ ATTNPASS_INLINE Vec slope_of_cap(const Problem& p, Vec capped_score) {
 }
 
 // In 16 bits a large fill swallows the score, or overflows, and that decides what an empty row gives.
-inline Vec rounded_if_faint(const Problem& p, Vec score) {
+__attribute__((noinline)) inline Vec rounded_if_faint(const Problem& p, Vec score) {
   with_element_type(p.score_dtype, [&](auto element) {
     for (int lane = 0; lane < kLanes; ++lane) {
       if (score[lane] < kFaint) score[lane] = static_cast<float>(static_cast<decltype(element)>(score[lane]));
