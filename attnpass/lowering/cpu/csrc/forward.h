@@ -52,10 +52,11 @@ class BlockForward : QueryBlock {
 
 class Forward {
  public:
-  explicit Forward(const Problem& p) : p_(p), takes_groups_(p.takes_groups()), hidden_(p), ahead_(p, 1.f, {{p.out, p.value_size}}, {}), groups_(p, ahead_), spare_(p.value_size) {}
+  explicit Forward(const Problem& p) : p_(p), takes_groups_(p.takes_groups()), item_heads_(Items(p).heads), hidden_(p), ahead_(p, 1.f, {{p.out, p.value_size}}, {}), groups_(p, ahead_), spare_(p.value_size) {}
 
-  // `next` is the item that is likely to follow.
+  // `next` is the task that is likely to follow.
   void run(Rows rows, const Rows& next) {
+    if (p_.has_few_keys()) return run_span(rows, next);
     if (takes_groups_) return run_groups(rows, next);
     if (const int tail = p_.in_tail(rows.queries)) run_groups(rows.last(tail), rows.last(1)), rows.queries -= tail;
     if (!rows.queries) return;
@@ -94,6 +95,13 @@ class Forward {
   }
 
  private:
+  void run_span(const Rows& span, const Rows& next) {
+    ahead_.after_span(span, next);
+    for (int h = 0; h < span.heads; h += item_heads_) {
+      run_groups({span.b, span.first_head + h, span.first_query, std::min(item_heads_, span.heads - h), span.queries}, next);
+    }
+  }
+
   void run_groups(const Rows& rows, const Rows& next) {
     groups_.attend(Mode::kVisible, rows, next, {}, states_);
     settle_groups(rows, next);
@@ -132,14 +140,14 @@ class Forward {
     for (Word left = uniform; left; left &= left - 1) {
       states_.max[std::countr_zero(left)] = hidden_.uniform_score(), states_.sum[std::countr_zero(left)] = p_.keys;
     }
-    float log_sums[kBlock];
+    float *const row_max = p_.row_max.floats(rows.offset(p_.row_max)), log_sums[kBlock];
     Flags any_empty{};
     for (int row = 0; row < count; row += kLanes) {
       const Vec sums = (Flags)lane_numbers() < count - row ? load(states_.sum + row) : splat(1.f);
       store(factors_ + row, inverse_of_sum(sums)), store(log_sums + row, log_of_sum(sums)), any_empty |= sums == 0.f;
     }
     const bool may_hold_nan = write(factors_) && p_.plan && count > 1;
-    std::copy_n(states_.max, count, p_.row_max.floats(rows.offset(p_.row_max)));
+    std::copy_n(states_.max, count, row_max);
     std::copy_n(log_sums, count, p_.row_log_sum.floats(rows.offset(p_.row_max)));
     if (!uniform && !may_hold_nan && !any(any_empty)) return;
     Word suspect = 0;
@@ -157,6 +165,7 @@ class Forward {
 
   const Problem& p_;
   const bool takes_groups_;
+  const int item_heads_;
   HiddenKeys hidden_;
   Upcoming ahead_;
   RowForward groups_;

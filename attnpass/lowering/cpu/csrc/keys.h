@@ -34,8 +34,9 @@ class KeyWalk {
 
   // Gathers the next step's keys; false once there are none.
   bool next() {
+    if (std::exchange(repeats_, false)) return true;
     int taken = 0;
-    all_full = true;
+    bool is_full = true;
     while (taken < step_ && (position_ < tile_keys_ || open_next_tile())) {
       int position = position_;
       if (tile_is_full_) {
@@ -44,7 +45,7 @@ class KeyWalk {
         taken += run, position_ += run;
         continue;
       }
-      all_full = false;
+      is_full = false;
       for (; position < tile_keys_ && taken < step_; ++position) {
         keys[taken] = tile_start_ + position;
         words[taken] = last_.words[position];
@@ -52,10 +53,17 @@ class KeyWalk {
       }
       position_ = position;
     }
-    count = taken;
-    if (!count) return false;
+    if (!taken) return false;
+    count = taken, all_full = is_full, ++steps_;
     std::fill_n(keys + count, kLanes, keys[count - 1]), std::fill_n(words + count, kLanes, 0);  // whole vectors can be read
     return true;
+  }
+
+  // Starts again for another head, if there was one step, which that head would take as well.
+  bool repeat(Mode mode, int64_t b, int64_t h, int64_t block, Word rows) {
+    if (steps_ != 1 || p_.keys > kBlock || mode != mode_ || rows != rows_) return false;
+    const uint8_t* const tiles = tiles_ ? p_.plan.tiles(b, h, block) : nullptr;
+    return is_repeated = repeats_ = tiles == tiles_ || (*tiles == kFull && *tiles_ == kFull);
   }
 
   // Where the next step will start, or the number of keys if this one is the last.
@@ -64,6 +72,7 @@ class KeyWalk {
   bool adjacent() const { return keys[count - 1] - keys[0] == count - 1; }
 
   int count = 0;
+  bool is_repeated = false;
   bool all_full = false;  // every query sees every key of the step
   int32_t keys[kStep + kLanes];
   Word words[kStep + kLanes];
@@ -98,8 +107,8 @@ class KeyWalk {
   LastTile& last_;
   const uint8_t* tiles_;
   int64_t tile_start_ = -kBlock;
-  int position_ = 0, tile_keys_ = 0;
-  bool tile_is_full_ = false;
+  int position_ = 0, tile_keys_ = 0, steps_ = 0;
+  bool tile_is_full_ = false, repeats_ = false;
 };
 
 }  // namespace attnpass

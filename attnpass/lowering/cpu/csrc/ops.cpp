@@ -104,20 +104,20 @@ std::tuple<Tensor, Tensor, Tensor> attend(const Tensor& query, const Tensor& key
     const auto [theirs, log_sum_exp] = by_torch(p, query, key, value, bias);
     return {theirs.strides() == out.strides() ? theirs : out.copy_(theirs), row_max.copy_(log_sum_exp), row_log_sum.zero_()};
   }
-  const Items items(p);
-  const int64_t count = p.batches * p.kv_heads * items.per_kv_head(), shares = forward_key_shares(p, p.threads);
-  const int64_t floats = items.heads * p.queries * Forward::floats_per_row(p);
+  const ForwardTasks tasks(p);
+  const int64_t count = tasks.count(), shares = forward_key_shares(p, p.threads);
+  const int64_t floats = Items(p).heads * p.queries * Forward::floats_per_row(p);
   const Scratch partial(shares > 1 ? count * shares * floats : 0);
   std::vector<std::atomic<int64_t>> done(shares > 1 ? count : 0);
   run_tasks(count * shares, cost_of(p), [&] {
     return [&, forward = Forward(p), lease = MatrixUnitLease{!!p.matrix_unit}, next = Rows{}, expected = int64_t{-1}](int64_t task) mutable {
       if (shares == 1) {
-        const Rows rows = task == expected ? next : items.in_forward(p, task);
-        next = items.in_forward(p, expected = task + 1);
+        const Rows rows = task == expected ? next : tasks[task];
+        next = tasks[expected = task + 1];
         return forward.run(rows, next);
       }
       const int64_t item = task / shares;
-      const Rows rows = items.in_forward(p, item);
+      const Rows rows = tasks[item];
       forward.run_share(rows, {task % shares, shares}, partial + task * floats);
       if (++done[item] == shares) forward.join(rows, partial + item * shares * floats, shares, floats);
     };

@@ -27,7 +27,7 @@ class RowBackward : RowScores {
     const Mode mode = facts_.read(rows);
     if (owned.keys.count > 1) facts_.add_output_products(rows);
     grad_queries_.clear();
-    for (KeyWalk walk = this->walk(mode, owned.keys); walk.next();) {
+    for (KeyWalk& walk = this->walk(mode, owned.keys); walk.next();) {
       const RowList keys = raw_scores<G>(walk, mode, groups_);
       // If one step has all the keys, its weights give the product with the output, which then is not read.
       const bool starts = grad_queries_.is_empty() && owned.keys.count == 1, is_whole = starts && is_last_step_;

@@ -7,7 +7,7 @@ namespace attnpass {
 
 class RowForward : RowScores {
  public:
-  RowForward(const Problem& p, Upcoming& ahead) : RowScores(p, ahead, !is_stream(p)), totals(p.value_size) {}
+  RowForward(const Problem& p, Upcoming& ahead) : RowScores(p, ahead, !is_stream(p) && !p.has_few_keys()), totals(p.value_size) {}
 
   // Leaves each row's state, and its weighted sum of V. A single step of all the keys divides that, and writes it.
   void attend(Mode mode, const Rows& rows, const Rows& next, KeyShare share, RowStates& states) {
@@ -28,7 +28,7 @@ class RowForward : RowScores {
       max_[group] = has_sinks ? by_row<G>(states.max + group * G) : splat(-kInf);
       sum_[group] = has_sinks ? (lane_numbers() < G ? load(states.sum + group * G) : Vec{}) : Vec{};
     }
-    for (KeyWalk keys = walk(mode, share); keys.next();) {
+    for (KeyWalk& keys = walk(mode, share); keys.next();) {
       raw_scores<G>(keys, mode, 0);
       mask_scores<G>(keys, mode);
       hid_keys |= hides_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 #include "dots.h"
 #include "softmax.h"
@@ -39,7 +40,7 @@ class RowScores {
     in_quads_ = G == 4 && (p_.key.dtype == Dtype::kFloat32 || (groups_ > 1 && 64 * groups_ > p_.key_size));
     const RowList queries = query_rows_.take(rows, reading);
     queries_.lay<G>(queries, groups_, p_.scale, in_quads_);
-    has_bias_ = has_bits_ = false;
+    has_bias_ = false;
     for (int h = 0; p_.bias && h < rows.heads; ++h) has_bias_ |= p_.summary(rows.b, rows.first_head + h, rows.block()).strong_reach != 0.f;
     for (int h = 0; p_.dropout && h < rows.heads; ++h) {
       const Dropout dropout(p_, rows.b, rows.first_head + h);
@@ -49,26 +50,17 @@ class RowScores {
     return queries;
   }
 
-  KeyWalk walk(Mode mode, KeyShare share) {
+  KeyWalk& walk(Mode mode, KeyShare share) {
     const Word wanted = low_bits(rows_.queries) << (rows_.first_query % kBlock);
-    return {p_, mode, rows_.b, rows_.first_head, rows_.block(), wanted, last_tile_, share, step_};
+    const bool repeats = std::exchange(walked_heads_, rows_.heads) == rows_.heads && walk_->repeat(mode, rows_.b, rows_.first_head, rows_.block(), wanted);
+    return repeats ? *walk_ : walk_.emplace(p_, mode, rows_.b, rows_.first_head, rows_.block(), wanted, last_tile_, share, step_);
   }
 
   // Leaves the scaled and capped products in scores_, and returns the step's keys.
   template <int G>
   RowList raw_scores(KeyWalk& walk, Mode mode, int strips) {
-    hides_ = mode == Mode::kAsWritten || (!walk.all_full && rows_.queries > 1);
-    if (hides_ && !has_bits_) find_bits<G>();
-    if (hides_ && mode == Mode::kVisible) {
-      find_ends(walk);
-    } else {
-      std::fill_n(ends_, kMostGroups, walk.count);
-    }
-    const int visited = std::accumulate(ends_, ends_ + groups_, 0);
-    scores_ = {buffer_, groups_, int(round_up(walk.count * G, kLanes)), ends_};
-    const int64_t upcoming = walk.upcoming();
-    is_last_step_ = upcoming == p_.keys;
-    if (looks_ahead_) look_ahead(upcoming, G * visited);
+    if (!walk.is_repeated) lay_out<G>(walk, mode);
+    if (looks_ahead_) look_ahead(walk.upcoming(), G * std::accumulate(ends_, ends_ + groups_, 0));
     const RowList keys = key_rows_.take(rows_.b, kv_head_, walk, {false, strips});
     queries_.dots<G>(keys, scores_, ahead_);
     for (int i = 0; p_.softcap && i < scores_.size(); i += kLanes) store(buffer_ + i, capped(p_, load(buffer_ + i)));
@@ -133,8 +125,20 @@ class RowScores {
 
  private:
   template <int G>
+  void lay_out(KeyWalk& walk, Mode mode) {
+    hides_ = mode == Mode::kAsWritten || (!walk.all_full && rows_.queries > 1);
+    if (hides_) find_bits<G>();
+    if (hides_ && mode == Mode::kVisible) {
+      find_ends(walk);
+    } else {
+      std::fill_n(ends_, kMostGroups, walk.count);
+    }
+    scores_ = {buffer_, groups_, int(round_up(walk.count * G, kLanes)), ends_};
+    is_last_step_ = walk.upcoming() == p_.keys;
+  }
+
+  template <int G>
   void find_bits() {
-    has_bits_ = true;
     const std::array<int64_t, 3> form{rows_.first_query % kBlock, rows_.heads, rows_.queries};
     if (std::exchange(bits_form_, form) == form) return;
     std::fill_n(group_bits_, groups_, 0);
@@ -222,7 +226,9 @@ class RowScores {
   const int64_t bias_end_ = p_.bias.offset(p_.batches - 1, p_.heads - 1, p_.queries - 1) + p_.keys;
   RowStarts bias_starts_;
   LastTile last_tile_;
-  bool has_bias_ = false, has_bits_ = false;
+  std::optional<KeyWalk> walk_;
+  int walked_heads_ = 0;
+  bool has_bias_ = false;
   std::array<int64_t, 3> bits_form_{};
   int ends_[kMostGroups], seen_by_all_[kMostGroups];  // all rows of a group see so many of the first keys
   Word group_bits_[kMostGroups];

@@ -22,17 +22,37 @@ struct Items {
     return {b, kv_head * sharing + first, query, int(std::min(heads, sharing - first)), int(std::min<int64_t>(kBlock, p.queries - query))};
   }
 
-  // A thread stays with a head while it has K and V to reuse. With few keys it goes through Q as that lies in memory.
-  Rows in_forward(const Problem& p, int64_t item) const {
-    if (p.has_few_keys() && heads == 1) {
-      const int64_t query = item / p.heads % blocks * kBlock;
-      return {item / p.heads / blocks, item % p.heads, query, 1, int(std::min<int64_t>(kBlock, p.queries - query))};
-    }
-    const int64_t owner = item / per_kv_head();
-    return rows(p, owner / p.kv_heads, owner % p.kv_heads, item % per_kv_head());
+  int64_t blocks, sharing, heads = 1;  // of the heads that are `sharing` K and V, an item has `heads`
+};
+
+// A task of the forward pass is an item. With few keys it is the items of some neighbouring heads, which share their set-up.
+class ForwardTasks {
+ public:
+  explicit ForwardTasks(const Problem& p) : p_(p), items_(p) {
+    if (!p.has_few_keys() || !p.heads || (items_.heads != 1 && items_.heads != items_.sharing)) return;
+    constexpr int64_t kElements = 16384;  // of all operands; the next task's are fetched meanwhile
+    const int64_t per_item = (items_.heads * std::min<int64_t>(p.queries, kBlock) + p.keys) * (p.key_size + p.value_size);
+    const int64_t abreast = p.heads / items_.heads, all = p.batches * items_.blocks * abreast;
+    spans_ = ceil_div(abreast, std::max<int64_t>(std::min(kElements / per_item, all / (8 * p.threads)), 1));
+    span_heads_ = ceil_div(abreast, spans_) * items_.heads, spans_ = ceil_div(p.heads, span_heads_);
   }
 
-  int64_t blocks, sharing, heads = 1;  // of the heads that are `sharing` K and V, an item has `heads`
+  int64_t count() const { return p_.batches * (spans_ ? items_.blocks * spans_ : p_.kv_heads * items_.per_kv_head()); }
+
+  // A thread stays with a head while it has K and V to reuse. With few keys it goes through Q as that lies in memory.
+  Rows operator[](int64_t task) const {
+    if (!spans_) {
+      const int64_t owner = task / items_.per_kv_head();
+      return items_.rows(p_, owner / p_.kv_heads, owner % p_.kv_heads, task % items_.per_kv_head());
+    }
+    const int64_t head = task % spans_ * span_heads_, query = task / spans_ % items_.blocks * kBlock;
+    return {task / spans_ / items_.blocks, head, query, int(std::min(span_heads_, p_.heads - head)), int(std::min<int64_t>(kBlock, p_.queries - query))};
+  }
+
+ private:
+  const Problem& p_;
+  const Items items_;
+  int64_t spans_ = 0, span_heads_ = 0;
 };
 
 // Into how many shares the keys of each of `tasks` tasks are cut.

@@ -23,10 +23,9 @@ class Upcoming : public Lookahead {
     per_key_.push_back({p.key, p.key_size}), per_key_.push_back({p.value, p.value_size});
   }
 
-  void add_keys(int64_t b, int64_t kv_head, int64_t first, int64_t count) {
-    for (const auto& [tensor, size] : per_key_) {
-      add(tensor, tensor.offset(b, kv_head, first), std::min(count, p_.keys - first), tensor.row_stride, size);
-    }
+  void add_keys(int64_t b, int64_t kv_head, int64_t first, int64_t count, int heads = 1) {
+    const Rows keys{b, kv_head, first, heads, int(std::min(count, p_.keys - first))};
+    for (const auto& [tensor, size] : per_key_) add_rows(keys, tensor, 0, size);
   }
 
   void add_queries(const Rows& rows) {
@@ -36,6 +35,17 @@ class Upcoming : public Lookahead {
   void add_bias(const Rows& rows, int64_t first, int64_t count) { add_rows(rows, p_.bias, first, std::min(count, p_.keys - first)); }
 
   void spread_over(int64_t scores) { start(std::min(scores * work_, 1e9f)); }
+
+  // While the items of some heads meet their few keys.
+  void after_span(const Rows& rows, const Rows& next) {
+    clear();
+    add_queries(next);
+    const int64_t kv_head = p_.kv_head(next.first_head);
+    if (next.b != rows.b || !next.first_query) add_keys(next.b, kv_head, 0, p_.keys, p_.kv_head(next.first_head + next.heads - 1) + 1 - kv_head);
+    if (p_.bias && p_.summary(rows.b, rows.first_head, rows.block()).strong_reach != 0.f) add_bias(next, 0, p_.keys);
+    const bool is_masked = p_.plan && *p_.plan.tiles(rows.b, rows.first_head, rows.block()) != kFull;
+    spread_over(rows.count() * (p_.keys + 1) * (is_masked ? 2 : 3) / 3);
+  }
 
   // While a block of panels multiplies.
   void after_block(const Rows& rows, const Rows& next) {
