@@ -25,13 +25,34 @@ ATTNPASS_INLINE Vec sum_each(Vec* x) {
   }
 }
 
-// Four rows leave no registers for that.
-template <int G, class Element>
-constexpr bool kSplitsKeys = G < 4 && kCanSplit<Element>;
+// Adds `Vecs` vectors of features, from `d` on, to the sums of each key with each row. Two are split ones.
+// The side that needs fewer registers stays in them.
+template <int Vecs, int Keys, int G, class Element>
+ATTNPASS_INLINE void add_features(Vec (&sums)[Keys][G], const float* rows, const Element* const (&keys)[Keys], int64_t d) {
+  constexpr bool kHoldsKeys = Keys < G;
+  auto row = [&](int n) __attribute__((always_inline)) { return in_register(load(rows + n * kLanes)); };
+  Vec held[Vecs][kHoldsKeys ? Keys : G];
+  ATTNPASS_UNROLL
+  for (int n = 0; n < (kHoldsKeys ? 0 : Vecs * G); ++n) held[n / G][n % G] = row(n);
+  ATTNPASS_UNROLL
+  for (int j = 0; j < Keys; ++j) {
+    each_widened<Vecs, (Vecs > 1)>(keys[j] + d, [&](int v, Vec features) __attribute__((always_inline)) {
+      if constexpr (kHoldsKeys) held[v][j] = features;
+      ATTNPASS_UNROLL
+      for (int r = 0; r < (kHoldsKeys ? 0 : G); ++r) sums[j][r] = plus_product(sums[j][r], held[v][r], features);
+    });
+  }
+  ATTNPASS_UNROLL
+  for (int n = 0; n < (kHoldsKeys ? Vecs * G : 0); ++n) {
+    const Vec x = row(n);
+    ATTNPASS_UNROLL
+    for (int j = 0; j < Keys; ++j) sums[j][n % G] = plus_product(sums[j][n % G], x, held[n / G][j]);
+  }
+}
 
 // With the features across the lanes, keys of any type are widened in a register. Each score needs a sum of all lanes.
 template <int G, class Element>
-void dots_by_feature(const float* rows, int64_t width, RowList keys, GroupScores to, Lookahead& ahead) {
+__attribute__((noinline)) void dots_by_feature(const float* rows, int64_t width, RowList keys, GroupScores to, Lookahead& ahead) {
   // One row of floats waits for memory, which is fastest when it is read in order.
   constexpr int kKeys = kLanes / G, kAtOnce = G == 1 && sizeof(Element) == 4 ? 1 : kKeys;
   Lookahead::Cursor cursor = ahead.cursor;
@@ -40,37 +61,25 @@ void dots_by_feature(const float* rows, int64_t width, RowList keys, GroupScores
       Vec totals[kLanes];
       ATTNPASS_UNROLL
       for (int first = 0; first < kKeys; first += kAtOnce) {
-        Vec sums[kAtOnce][G] = {};
+        Vec sums[kAtOnce][G];
+        clear(sums);
         const Element* key[kAtOnce];
         ATTNPASS_UNROLL
         for (int j = 0; j < kAtOnce; ++j) key[j] = keys.at<Element>(k + first + j);
         const float* row = rows;
         int64_t d = 0;
-        auto add = [&]<int Vecs>(int at) __attribute__((always_inline)) {
-          Vec x[Vecs][G];
+        auto add = [&]<int Vecs>() __attribute__((always_inline)) {
+          constexpr int kEach = Vecs > 1 && kCanSplit<Element> ? 2 : 1;
+          ahead.after(Vecs * G * kAtOnce, cursor);
           ATTNPASS_UNROLL
-          for (int n = 0; n < Vecs * G; ++n) x[n / G][n % G] = in_register(load(row + (at * G + n) * kLanes));
-          ATTNPASS_UNROLL
-          for (int j = 0; j < kAtOnce; ++j) {
-            each_widened<Vecs, (Vecs > 1)>(key[j] + d + at * kLanes, [&](int v, Vec features) __attribute__((always_inline)) {
-              ATTNPASS_UNROLL
-              for (int r = 0; r < G; ++r) sums[j][r] = plus_product(sums[j][r], x[v][r], features);
-            });
-          }
+          for (int v = 0; v < Vecs; v += kEach) add_features<kEach>(sums, row + v * G * kLanes, key, d + v * kLanes);
+          d += Vecs * kLanes, row = opaque(row + Vecs * G * kLanes);
         };
-        auto add_two = [&](int at) __attribute__((always_inline)) {
-          if constexpr (kSplitsKeys<G, Element>) {
-            add.template operator()<2>(at);
-          } else {
-            add.template operator()<1>(at), add.template operator()<1>(at + 1);
-          }
-        };
-        for (; d + 4 * kLanes <= width; d += 4 * kLanes, row = opaque(row + 4 * G * kLanes)) {
-          ahead.after(4 * G * kAtOnce, cursor);
-          add_two(0), add_two(2);
+        while (d + 4 * kLanes <= width) add.template operator()<4>();
+        if (__builtin_expect(d < width, 0)) {
+          if (width & 2 * kLanes) add.template operator()<2>();
+          if (width & kLanes) add.template operator()<1>();
         }
-        if (width & 2 * kLanes) ahead.after(2 * G * kAtOnce, cursor), add_two(0), d += 2 * kLanes, row += 2 * G * kLanes;
-        if (width & kLanes) ahead.after(G * kAtOnce, cursor), add.template operator()<1>(0);
         ATTNPASS_UNROLL
         for (int n = 0; n < kAtOnce * G; ++n) totals[first * G + n] = sums[n / G][n % G];
       }
@@ -102,8 +111,10 @@ ATTNPASS_INLINE Vec repeated_run(const float* features) {
 template <int Quads, int Keys>
 ATTNPASS_INLINE void quad_tiles(const float* quads, int64_t width, RowList keys, int64_t k, int64_t end, float* to, int64_t stride,
                                 const Lookahead& ahead, Lookahead::Cursor& cursor) {
+  constexpr int kHeld = Quads == 3 && kPanelVecs == 2 ? 2 : Quads;  // compilers spill sums if no register is left over
   for (; k + Keys - kQuadFeatures < end; k = opaque(k + Keys)) {
-    Vec sums[Quads][Keys] = {};
+    Vec sums[Quads][Keys];
+    clear(sums);
     const float *key[Keys], *quad[Quads];
     ATTNPASS_UNROLL
     for (int j = 0; j < Keys; ++j) key[j] = keys.at<float>(k + j);
@@ -116,12 +127,14 @@ ATTNPASS_INLINE void quad_tiles(const float* quads, int64_t width, RowList keys,
       for (int run = 0; run < kLanes; run += kQuadFeatures) {
         Vec rows[Quads];
         ATTNPASS_UNROLL
-        for (int q = 0; q < Quads; ++q) rows[q] = in_register(load(quad[q] + 4 * run));
+        for (int q = 0; q < kHeld; ++q) rows[q] = in_register(load(quad[q] + 4 * run));
         ATTNPASS_UNROLL
         for (int j = 0; j < Keys; ++j) {
           const Vec features = in_register(repeated_run(key[j] + d + run));
           ATTNPASS_UNROLL
-          for (int q = 0; q < Quads; ++q) sums[q][j] = plus_product(sums[q][j], rows[q], features);
+          for (int q = 0; q < Quads; ++q) {
+            sums[q][j] = q < kHeld ? plus_product(sums[q][j], rows[q], features) : plus_product(sums[q][j], features, quad[q] + 4 * run);
+          }
         }
       }
       ATTNPASS_UNROLL
@@ -193,7 +206,7 @@ class RowOperand {
   void dots(RowList keys, GroupScores to, Lookahead& ahead) {
     if (in_quads_) return keys.dtype == Dtype::kFloat32 ? dots_by_quad(data_, width_, keys, to, ahead) : widen_for_quads(keys, to, ahead);
     with_element_type(keys.dtype, [&]<class Element>(Element) {
-      if (kSplitsKeys<G, Element> && !std::exchange(is_split_, true)) split_rows<G>();
+      if (kCanSplit<Element> && !std::exchange(is_split_, true)) split_rows<G>(to.groups);
       dots_by_feature<G, Element>(data_, width_, keys, to, ahead);
     });
   }
@@ -216,12 +229,14 @@ class RowOperand {
     }
   }
 
+  // Puts the features in the order in which split keys have them.
   template <int G>
-  void split_rows() {
-    for (float* row = data_; row + 2 * G * kLanes <= data_ + G * width_; row += 2 * G * kLanes) {
-      for (int r = 0; r < G; ++r) {
-        Vec a = load(row + r * kLanes), b = load(row + (G + r) * kLanes);
-        split(a, b), store(row + r * kLanes, a), store(row + (G + r) * kLanes, b);
+  void split_rows(int groups) {
+    for (int row = 0; row < groups * G; ++row) {
+      float* const first = data_ + row / G * G * width_ + row % G * kLanes;
+      for (int64_t d = 0; d + 2 * kLanes <= width_; d += 2 * kLanes) {
+        Vec a = load(first + G * d), b = load(first + G * (d + kLanes));
+        split(a, b), store(first + G * d, a), store(first + G * (d + kLanes), b);
       }
     }
   }

@@ -71,10 +71,24 @@ ATTNPASS_INLINE Vec plus_product(Vec sum, Vec x, Vec y) {
   asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
   return sum;
 }
+
+// Reads `y` without a register.
+ATTNPASS_INLINE Vec plus_product(Vec sum, Vec x, const float* y) {
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "m"(*reinterpret_cast<const Vec*>(y)));
+  return sum;
+}
 #else
 ATTNPASS_INLINE Vec in_register(Vec x) { return x; }
 ATTNPASS_INLINE Vec plus_product(Vec sum, Vec x, Vec y) { return sum + x * y; }
+ATTNPASS_INLINE Vec plus_product(Vec sum, Vec x, const float* y) { return sum + x * load(y); }
 #endif
+
+// `= {}` may become a slow string instruction, which also keeps the sums in memory.
+template <int Rows, int Columns>
+ATTNPASS_INLINE void clear(Vec (&sums)[Rows][Columns]) {
+  ATTNPASS_UNROLL
+  for (int n = 0; n < Rows * Columns; ++n) sums[n / Columns][n % Columns] = Vec{};
+}
 
 // Hides how an address came about. GCC would keep a counter for each use of it, and run out of registers.
 template <class T>

@@ -46,7 +46,8 @@ __attribute__((noinline)) void sum_columns(const Over over, RowList from, int64_
   for (int64_t tile = 0, tiles = over.tiles(); tile < tiles; ++tile, to.starts += R) {
     char* const* const last = from.starts + over.terms(tile);
     for (int64_t d = first; d < end; d = opaque(d + Vecs * kLanes)) {
-      Vec sums[R][Vecs] = {};
+      Vec sums[R][Vecs];
+      clear(sums);
       const float* weights = over.first(tile);
       char* const* rows = from.starts;
       auto add = [&](int term) __attribute__((always_inline)) {
