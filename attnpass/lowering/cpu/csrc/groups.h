@@ -19,6 +19,7 @@ struct Rows {
 
   int count() const { return heads * queries; }
   int64_t block() const { return first_query / kBlock; }
+  Word bits() const { return low_bits(queries) << (first_query % kBlock); }
   int64_t head(int row) const { return heads == 1 ? first_head : first_head + row / queries; }
   int64_t query(int row) const { return first_query + (heads == 1 ? row : row % queries); }
   Rows only(int row) const { return {b, head(row), query(row), 1, 1}; }

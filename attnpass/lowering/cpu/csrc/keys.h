@@ -1,6 +1,8 @@
 // Walks the keys that some queries of a block see, a step at a time. Holes in a mask cost nothing.
 #pragma once
 
+#include <bit>
+
 #include "product.h"
 #include "scores.h"
 
@@ -22,6 +24,42 @@ struct LastTile {
   const uint8_t* state = nullptr;  // in the plan, where each distinct tile has its own
   Mode mode;
   Word words[kBlock];
+};
+
+struct Extent {
+  int64_t first, end;
+
+  int64_t size() const { return end - first; }
+};
+
+// From the first to the last key that a block sees, such as the filled part of a cache. Heads tend to share it.
+class KeyExtents {
+ public:
+  explicit KeyExtents(const Problem& p) : p_(p) {}
+
+  Extent of(int64_t b, int64_t h, int64_t block) {
+    if (!p_.plan || p_.keys <= kBlock) return {0, p_.keys};
+    const uint8_t* const tiles = p_.plan.tiles(b, h, block);
+    if (std::exchange(tiles_, tiles) == tiles) return extent_;
+    int64_t first = 0, last = ceil_div(p_.keys, kBlock) - 1;
+    while (first <= last && tiles[first] == kEmpty) ++first;
+    if (first > last) return extent_ = {};
+    while (tiles[last] == kEmpty) --last;
+    auto seen_in = [&](int64_t tile) {
+      const int count = std::min<int64_t>(kBlock, p_.keys - tile * kBlock);
+      if (tiles[tile] == kFull) return low_bits(count);
+      Word words[kBlock], keys = 0;
+      p_.plan.visible(b, h, block, tile * kBlock, count, words);
+      for (int k = 0; k < count; ++k) keys |= Word{words[k] != 0} << k;
+      return keys;
+    };
+    return extent_ = {first * kBlock + std::countr_zero(seen_in(first)), last * kBlock + int64_t(std::bit_width(seen_in(last)))};
+  }
+
+ private:
+  const Problem& p_;
+  const uint8_t* tiles_ = nullptr;
+  Extent extent_{};
 };
 
 class KeyWalk {

@@ -16,8 +16,8 @@ class RowScores {
   static constexpr int kScoreFloats = kMostRows * kStep + kLanes;
 
   RowScores(const Problem& p, Upcoming& ahead, bool looks_ahead)
-      : p_(p), step_(step_for(p)), looks_ahead_(looks_ahead), query_rows_(p.query, p.key_size, kMostRows),
-        key_rows_(p.key, p.key_size, step_), value_rows_(p.value, p.value_size, step_), queries_(p.key_size),
+      : p_(p), longest_step_(step_for(p)), looks_ahead_(looks_ahead), query_rows_(p.query, p.key_size, kMostRows),
+        key_rows_(p.key, p.key_size, longest_step_), value_rows_(p.value, p.value_size, longest_step_), queries_(p.key_size),
         buffer_(kScoreFloats), ahead_(ahead), bias_(p.bias ? kMostRows * kStep : 0) {}
 
   // One row of float32 on adjacent keys is a plain stream, which the processor fetches best by itself.
@@ -29,7 +29,9 @@ class RowScores {
   // A step's rows should stay in the nearest caches while all queries pass over them.
   static int step_for(const Problem& p) {
     if (p.keys <= kBlock) return p.keys;
-    return is_stream(p) ? kStep : std::clamp<int64_t>(8192 / p.key_size / 32 * 32, 32, kStep);
+    if (is_stream(p)) return kStep;
+    const bool stays_narrow = p.key.dtype != Dtype::kFloat32 && p.heads * p.queries <= 2 * p.kv_heads;
+    return std::clamp<int64_t>((8192 << stays_narrow) / p.key_size / 32 * 32, 32, kStep);
   }
 
   template <int G>
@@ -51,9 +53,10 @@ class RowScores {
   }
 
   KeyWalk& walk(Mode mode, KeyShare share) {
-    const Word wanted = low_bits(rows_.queries) << (rows_.first_query % kBlock);
-    const bool repeats = std::exchange(walked_heads_, rows_.heads) == rows_.heads && walk_->repeat(mode, rows_.b, rows_.first_head, rows_.block(), wanted);
-    return repeats ? *walk_ : walk_.emplace(p_, mode, rows_.b, rows_.first_head, rows_.block(), wanted, last_tile_, share, step_);
+    const bool repeats = std::exchange(walked_heads_, rows_.heads) == rows_.heads && walk_->repeat(mode, rows_.b, rows_.first_head, rows_.block(), rows_.bits());
+    if (repeats) return *walk_;
+    extent_ = extent_of(rows_), step_ = step_within(extent_, share);
+    return walk_.emplace(p_, mode, rows_.b, rows_.first_head, rows_.block(), rows_.bits(), last_tile_, share, step_);
   }
 
   // Leaves the scaled and capped products in scores_, and returns the step's keys.
@@ -111,7 +114,7 @@ class RowScores {
   }
 
   const Problem& p_;
-  const int step_;
+  const int longest_step_;
   const bool looks_ahead_;
   RowSource query_rows_, key_rows_, value_rows_;
   RowOperand queries_;
@@ -164,13 +167,26 @@ class RowScores {
     }
   }
 
+  Extent extent_of(const Rows& rows) { return extents_.of(rows.b, rows.first_head, rows.block()); }
+
+  // Steps are about equal, because a short last one would have no time to fetch the next head's first.
+  int step_within(Extent extent, KeyShare share) const {
+    if (p_.keys <= kBlock || extent.size() <= 0) return longest_step_;
+    int step = round_up(ceil_div(extent.size(), ceil_div(extent.size(), longest_step_)), 16);
+    while (share.count > 1 && KeyShare::kRun % step) step -= 16;
+    return step;
+  }
+
   void look_ahead(int64_t upcoming, int64_t scores) {
     const Rows& rows = is_last_step_ ? next_ : rows_;
-    const int64_t first = is_last_step_ ? 0 : upcoming, kv_head = is_last_step_ ? p_.kv_head(rows.first_head) : kv_head_;
     ahead_.clear();
+    if (rows.b == p_.batches) return ahead_.spread_over(scores);  // the last item has no next
+    const Extent extent = is_last_step_ ? extent_of(rows) : extent_;
+    const int64_t first = std::max(is_last_step_ ? 0 : upcoming, extent.first), kv_head = is_last_step_ ? p_.kv_head(rows.first_head) : kv_head_;
+    const int64_t count = std::min<int64_t>(is_last_step_ ? step_within(extent, {}) : step_, extent.end - first);
     if (is_last_step_) ahead_.add_queries(rows);
-    if (first || rows.b != rows_.b || kv_head != kv_head_) ahead_.add_keys(rows.b, kv_head, first, step_);
-    if (has_bias_) ahead_.add_bias(rows, first, step_);
+    if (!is_last_step_ || rows.b != rows_.b || kv_head != kv_head_) ahead_.add_keys(rows.b, kv_head, first, count);
+    if (has_bias_) ahead_.add_bias(rows, first, count);
     ahead_.spread_over(scores);
   }
 
@@ -227,7 +243,9 @@ class RowScores {
   RowStarts bias_starts_;
   LastTile last_tile_;
   std::optional<KeyWalk> walk_;
-  int walked_heads_ = 0;
+  KeyExtents extents_{p_};
+  Extent extent_{};
+  int walked_heads_ = 0, step_ = 0;
   bool has_bias_ = false;
   std::array<int64_t, 3> bits_form_{};
   int ends_[kMostGroups], seen_by_all_[kMostGroups];  // all rows of a group see so many of the first keys
