@@ -42,7 +42,7 @@ class QueryBlock {
     ahead_.after_block(rows, next);
   }
 
-  KeyWalk walk(Mode mode, KeyShare share = {}) { return {p_, mode, b_, h_, block_, low_bits(rows_), last_tile_, share}; }
+  KeyWalk walk(Mode mode, KeyShare share = {}) { return {p_, mode, b_, h_, block_, low_bits(rows_), recent_tiles_, share}; }
 
   // The block's rows of `from`, in the layout that `products` takes.
   void read_operand(const Strided& from, int64_t size, float factor, float* to) {
@@ -195,7 +195,7 @@ class QueryBlock {
     }
   }
 
-  LastTile last_tile_;
+  RecentTiles recent_tiles_;
   unsigned summed_ = 0;  // a bit for each panel whose totals hold something
   bool all_zero_bias_ = false;
 };

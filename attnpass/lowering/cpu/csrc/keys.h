@@ -19,11 +19,34 @@ struct KeyShare {
   bool has(int64_t key) const { return count == 1 || key / kRun % count == index; }
 };
 
-// The last tile that a thread evaluated. A short sequence has but one, which all heads may share.
-struct LastTile {
-  const uint8_t* state = nullptr;  // in the plan, where each distinct tile has its own
-  Mode mode;
-  Word words[kBlock];
+// The last two tiles that a thread evaluated. A short sequence has but one, and a cache one at each end, which all heads may share.
+class RecentTiles {
+ public:
+  struct Entry {
+    const uint8_t* state = nullptr;  // in the plan, where each distinct tile has its own
+    Mode mode;
+    Word rows, keys;  // a bit for each key that one of those rows visits
+    Word words[kBlock];
+  };
+
+  const Entry& of(const Problem& p, Mode mode, int64_t b, int64_t h, int64_t block, int64_t tile, Word rows) {
+    const uint8_t* const state = p.plan.tiles(b, h, block) + tile;
+    newest_ ^= entries_[newest_].state != state;
+    Entry& entry = entries_[newest_];
+    const bool is_known = entry.state == state && entry.mode == mode;
+    if (is_known && entry.rows == rows) return entry;
+    const int count = std::min<int64_t>(kBlock, p.keys - tile * kBlock);
+    if (!is_known && mode == Mode::kVisible) p.plan.visible(b, h, block, tile * kBlock, count, entry.words);
+    if (!is_known && mode == Mode::kAsWritten) p.plan.kept(b, h, block, tile * kBlock, count, entry.words);
+    Word keys = mode == Mode::kAsWritten ? low_bits(count) : 0;
+    for (int64_t k = 0; k < count; ++k) keys |= Word{(entry.words[k] & rows) != 0} << k;
+    entry.state = state, entry.mode = mode, entry.rows = rows, entry.keys = keys;
+    return entry;
+  }
+
+ private:
+  Entry entries_[2];
+  int newest_ = 0;
 };
 
 struct Extent {
@@ -46,12 +69,7 @@ class KeyExtents {
     if (first > last) return extent_ = {};
     while (tiles[last] == kEmpty) --last;
     auto seen_in = [&](int64_t tile) {
-      const int count = std::min<int64_t>(kBlock, p_.keys - tile * kBlock);
-      if (tiles[tile] == kFull) return low_bits(count);
-      Word words[kBlock], keys = 0;
-      p_.plan.visible(b, h, block, tile * kBlock, count, words);
-      for (int k = 0; k < count; ++k) keys |= Word{words[k] != 0} << k;
-      return keys;
+      return tiles[tile] == kFull ? low_bits(p_.keys - tile * kBlock) : edges_.of(p_, Mode::kVisible, b, h, block, tile, ~Word{0}).keys;
     };
     return extent_ = {first * kBlock + std::countr_zero(seen_in(first)), last * kBlock + int64_t(std::bit_width(seen_in(last)))};
   }
@@ -60,14 +78,15 @@ class KeyExtents {
   const Problem& p_;
   const uint8_t* tiles_ = nullptr;
   Extent extent_{};
+  RecentTiles edges_;
 };
 
 class KeyWalk {
  public:
   // `rows` has a bit for each query of the block that is wanted.
-  KeyWalk(const Problem& p, Mode mode, int64_t b, int64_t h, int64_t block, Word rows, LastTile& last,
+  KeyWalk(const Problem& p, Mode mode, int64_t b, int64_t h, int64_t block, Word rows, RecentTiles& recent,
           KeyShare share = {}, int step = kStep)
-      : p_(p), mode_(mode), b_(b), h_(h), block_(block), rows_(rows), share_(share), step_(step), last_(last),
+      : p_(p), mode_(mode), b_(b), h_(h), block_(block), rows_(rows), share_(share), step_(step), recent_(recent),
         tiles_(p.plan ? p.plan.tiles(b, h, block) : nullptr) {}
 
   // Gathers the next step's keys; false once there are none.
@@ -75,21 +94,20 @@ class KeyWalk {
     if (std::exchange(repeats_, false)) return true;
     int taken = 0;
     bool is_full = true;
-    while (taken < step_ && (position_ < tile_keys_ || open_next_tile())) {
-      int position = position_;
-      if (tile_is_full_) {
-        const int run = std::min(tile_keys_ - position, step_ - taken), first = tile_start_ + position;
-        for (int k = 0; k < run; ++k) keys[taken + k] = first + k, words[taken + k] = ~Word{0};
-        taken += run, position_ += run;
+    while (taken < step_ && (left_ || open_next_tile())) {
+      is_full &= !tile_words_;
+      const int position = std::countr_zero(left_), first = tile_start_ + position;
+      if (const int run = std::min(std::countr_one(left_ >> position), step_ - taken); run >= 8 || !tile_words_) {
+        for (int k = 0; k < run; ++k) keys[taken + k] = first + k;
+        tile_words_ ? void(std::copy_n(tile_words_ + position, run, words + taken)) : void(std::fill_n(words + taken, run, ~Word{0}));
+        taken += run, left_ &= ~low_bits(position + run);
         continue;
       }
-      is_full = false;
-      for (; position < tile_keys_ && taken < step_; ++position) {
-        keys[taken] = tile_start_ + position;
-        words[taken] = last_.words[position];
-        taken += mode_ == Mode::kAsWritten || (last_.words[position] & rows_);
+      Word left = left_;
+      for (; left && taken < step_; left &= left - 1, ++taken) {
+        keys[taken] = tile_start_ + std::countr_zero(left), words[taken] = tile_words_[std::countr_zero(left)];
       }
-      position_ = position;
+      left_ = left;
     }
     if (!taken) return false;
     count = taken, all_full = is_full, ++steps_;
@@ -105,7 +123,7 @@ class KeyWalk {
   }
 
   // Where the next step will start, or the number of keys if this one is the last.
-  int64_t upcoming() { return position_ < tile_keys_ || open_next_tile() ? tile_start_ + position_ : p_.keys; }
+  int64_t upcoming() { return left_ || open_next_tile() ? tile_start_ + std::countr_zero(left_) : p_.keys; }
 
   bool adjacent() const { return keys[count - 1] - keys[0] == count - 1; }
 
@@ -117,21 +135,13 @@ class KeyWalk {
 
  private:
   bool open_next_tile() {
-    Tile state;
-    do {
+    while (!left_) {
       tile_start_ += kBlock;
       if (tile_start_ >= p_.keys) return false;
-      state = tiles_ ? Tile(tiles_[tile_start_ / kBlock]) : kFull;
-    } while ((state == kEmpty && mode_ == Mode::kVisible) || !share_.has(tile_start_));
-    position_ = 0;
-    tile_keys_ = std::min<int64_t>(kBlock, p_.keys - tile_start_);
-    tile_is_full_ = state == kFull;
-    if (tile_is_full_ || (last_.state == tiles_ + tile_start_ / kBlock && last_.mode == mode_)) return true;
-    last_.state = tiles_ + tile_start_ / kBlock, last_.mode = mode_;
-    if (mode_ == Mode::kVisible) {
-      p_.plan.visible(b_, h_, block_, tile_start_, tile_keys_, last_.words);
-    } else {
-      p_.plan.kept(b_, h_, block_, tile_start_, tile_keys_, last_.words);
+      const Tile state = tiles_ ? Tile(tiles_[tile_start_ / kBlock]) : kFull;
+      if ((state == kEmpty && mode_ == Mode::kVisible) || !share_.has(tile_start_)) continue;
+      const auto* const tile = state == kFull ? nullptr : &recent_.of(p_, mode_, b_, h_, block_, tile_start_ / kBlock, rows_);
+      left_ = tile ? tile->keys : low_bits(p_.keys - tile_start_), tile_words_ = tile ? tile->words : nullptr;
     }
     return true;
   }
@@ -142,11 +152,13 @@ class KeyWalk {
   Word rows_;
   KeyShare share_;
   int step_;
-  LastTile& last_;
+  RecentTiles& recent_;
   const uint8_t* tiles_;
   int64_t tile_start_ = -kBlock;
-  int position_ = 0, tile_keys_ = 0, steps_ = 0;
-  bool tile_is_full_ = false, repeats_ = false;
+  Word left_ = 0;                     // the tile's keys that no step has taken
+  const Word* tile_words_ = nullptr;  // none for a full tile
+  int steps_ = 0;
+  bool repeats_ = false;
 };
 
 }  // namespace attnpass

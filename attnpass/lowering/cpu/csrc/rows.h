@@ -56,7 +56,7 @@ class RowScores {
     const bool repeats = std::exchange(walked_heads_, rows_.heads) == rows_.heads && walk_->repeat(mode, rows_.b, rows_.first_head, rows_.block(), rows_.bits());
     if (repeats) return *walk_;
     extent_ = extent_of(rows_), step_ = step_within(extent_, share);
-    return walk_.emplace(p_, mode, rows_.b, rows_.first_head, rows_.block(), rows_.bits(), last_tile_, share, step_);
+    return walk_.emplace(p_, mode, rows_.b, rows_.first_head, rows_.block(), rows_.bits(), recent_tiles_, share, step_);
   }
 
   // Leaves the scaled and capped products in scores_, and returns the step's keys.
@@ -241,7 +241,7 @@ class RowScores {
   Scratch bias_;
   const int64_t bias_end_ = p_.bias.offset(p_.batches - 1, p_.heads - 1, p_.queries - 1) + p_.keys;
   RowStarts bias_starts_;
-  LastTile last_tile_;
+  RecentTiles recent_tiles_;
   std::optional<KeyWalk> walk_;
   KeyExtents extents_{p_};
   Extent extent_{};
