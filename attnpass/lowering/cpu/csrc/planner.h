@@ -9,21 +9,21 @@
 
 namespace attnpass {
 
-// Turns `rows` rows into one word per column. `read(row, first, count, flags)` gives a row's 0/1 bytes.
+// Turns `rows` rows into one word per column. `read(row, first, count, spare)` returns a row's 0/1 bytes.
 template <class Read>
 void pack_words(int64_t rows, int64_t columns, bool rows_alike, Word* words, Read read) {
   constexpr int kSpan = 2048;  // long enough runs for the hardware prefetcher
-  uint8_t planes[8][kSpan], flags[kSpan];
+  uint8_t planes[8][kSpan], spare[kSpan];
   for (int64_t first = 0; first < columns; first += kSpan) {
     const int count = std::min<int64_t>(kSpan, columns - first);
     if (rows_alike) {
-      read(0, first, count, flags);
+      const uint8_t* const flags = read(0, first, count, spare);
       for (int k = 0; k < count; ++k) words[first + k] = flags[k] ? ~Word{0} : 0;
       continue;
     }
     for (auto& plane : planes) std::fill_n(plane, count, 0);
     for (int64_t row = 0; row < rows; ++row) {
-      read(row, first, count, flags);
+      const uint8_t* __restrict const flags = read(row, first, count, spare);
       const uint8_t bit = 1 << (row % 8);
       uint8_t* plane = planes[row / 8];
       for (int k = 0; k < count; ++k) plane[k] |= flags[k] ? bit : 0;
@@ -41,8 +41,8 @@ inline void pack_table(const Strided& table, int64_t offset, int64_t rows, int64
   const int64_t step = table.column_stride;
   pack_words(rows, columns, table.row_stride == 0, words, [&](int64_t row, int64_t first, int count, uint8_t* flags) {
     const uint8_t* from = static_cast<const uint8_t*>(table.data) + offset + row * table.row_stride + first * step;
-    if (step == 1) return void(std::copy_n(from, count, flags));
-    for (int k = 0; k < count; ++k) flags[k] = from[k * step];
+    for (int k = 0; step != 1 && k < count; ++k) flags[k] = from[k * step];
+    return step == 1 ? from : flags;
   });
 }
 
@@ -91,6 +91,7 @@ inline BiasSummary pack_bias(const Strided& bias, int64_t offset, int64_t rows, 
       flags[k] = ~faint & 1;
     }
     lowest = low, highest = high, reach = far;
+    return flags;
   });
   const float strong_reach = std::bit_cast<float>(std::min(reach, std::bit_cast<uint32_t>(kInf)));
   if (!lowest) return {kInf, -kInf, strong_reach, 0.f};

@@ -52,15 +52,22 @@ class Upcoming : public Lookahead {
     clear();
     add_queries(next);
     if (p_.bias && p_.summary(rows.b, rows.first_head, rows.block()).strong_reach != 0.f) add_bias(next, 0, p_.keys);
-    int64_t keys = p_.keys;
-    if (p_.plan) {
-      const uint8_t* const tiles = p_.plan.tiles(rows.b, rows.first_head, rows.block());
-      keys = std::min(keys, std::accumulate(tiles, tiles + ceil_div(p_.keys, kBlock), int64_t{}) * kBlock / kFull);
+    if (!p_.plan) return spread_over(rows.queries * p_.keys);
+    const uint8_t* const tiles = p_.plan.tiles(rows.b, rows.first_head, rows.block());
+    const int64_t count = ceil_div(p_.keys, kBlock), keys = std::accumulate(tiles, tiles + count, int64_t{}) * kBlock / kFull;
+    // Under a narrow mask each block has a few keys that are new, and little work to hide their first reading.
+    if (keys <= kNarrow && next.b == rows.b && next.first_head == rows.first_head) {
+      const uint8_t* const next_tiles = p_.plan.tiles(next.b, next.first_head, next.block());
+      for (int64_t tile = 0; tile < count; ++tile) {
+        if (next_tiles[tile] != kEmpty && tiles[tile] == kEmpty) add_keys(next.b, p_.kv_head(next.first_head), tile * kBlock, kBlock);
+      }
     }
-    spread_over(rows.queries * keys);
+    spread_over(rows.queries * std::min(keys, p_.keys));
   }
 
  private:
+  static constexpr int64_t kNarrow = 1024;
+
   ATTNPASS_INLINE void add_rows(const Rows& rows, const Strided& tensor, int64_t column, int64_t size) {
     const int64_t first = rows.offset(tensor) + column;
     if (rows.heads == 1 || tensor.head_stride == size) return add(tensor, first, rows.queries, tensor.row_stride, rows.heads * size);
