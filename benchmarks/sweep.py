@@ -1,11 +1,12 @@
 """One call on random shapes like those of real models: python -m benchmarks.sweep --seed 1
 
 A shape's limit is the longer of two times: its products over visible scores at the multiply-add peak, and one pass over
-its operands at the speed at which this machine reads that many bytes.
+its operands at the speed at which this machine reads that many bytes. Repeated calls find small operands in the caches,
+so `--cold` takes turns among enough copies to make them come from main memory, as a model's key-value cache does.
 """
 
 import argparse
-import functools
+import itertools
 import math
 import random
 import statistics
@@ -29,6 +30,7 @@ KINDS = {
     "long": ((128, 4096), None),
     "cross": ((64, 32768), (1, 512)),
 }
+COLD_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -94,22 +96,36 @@ class Shape:
             out = attend(*tensors)
             return torch.autograd.grad(out, tensors[:3], tensors[0].detach()) if self.trains else out
 
-    def limit(self, tensors, gflops):
+    def limit(self, copies, gflops):
         """In milliseconds. Backward has five products to forward's two, and writes as much as it reads."""
         scores = self.batch * self.kv_heads * self.group * self.queries * self.keys / (1 + (self.extra == "causal"))
-        count = sum(x.nbytes for x in (tensors[0], *tensors) if x is not None)
-        memory = torch.ones(count // 4)
-        reading = race({"read": memory.sum}, seconds=0.1)["read"] * (1 + 2 * self.trains)
+        memory = torch.ones(len(copies) * _bytes(copies[0]) // 4)
+        reading = race({"read": memory.sum}, seconds=0.1)["read"] / len(copies) * (1 + 2 * self.trains)
         return max(reading, scores * self.size * (14 if self.trains else 4) / gflops / 1e6)
 
 
-def sweep(seed=0, count=40, compiler=None, kinds=tuple(KINDS), flex=False):
+def _bytes(tensors):
+    """With the output, which is as large as Q."""
+    return sum(x.nbytes for x in (tensors[0], *tensors) if x is not None)
+
+
+def _copied(tensors):
+    return [None if x is None else x.detach().clone().requires_grad_(x.requires_grad) for x in tensors]
+
+
+def _in_turn(shape, attend, copies):
+    turns = itertools.cycle(copies)
+    return lambda: shape.step(attend, next(turns))
+
+
+def sweep(seed=0, count=40, compiler=None, kinds=tuple(KINDS), flex=False, cold=False):
     """Batch x heads/key heads x queries x keys x head size. The best rival is SDPA, ONNX Runtime or FlexAttention."""
     rng, gflops, rows = random.Random(seed), peak_gflops(), []
     for number in range(count):
         shape = Shape.drawn(rng, kinds[number % len(kinds)])
         tensors, ours = shape.tensors(), compiled(shape.attend, "attnpass", options={"compiler": compiler})
-        calls = {x: functools.partial(shape.step, f, tensors) for x, f in (("SDPA", shape.attend), ("ours", ours))}
+        copies = [tensors, *(_copied(tensors) for _ in range(cold * COLD_BYTES // _bytes(tensors)))]
+        calls = {x: _in_turn(shape, f, copies) for x, f in (("SDPA", shape.attend), ("ours", ours))}
         if (
             shape.dtype == torch.float32
             and shape.queries == shape.keys
@@ -119,10 +135,10 @@ def sweep(seed=0, count=40, compiler=None, kinds=tuple(KINDS), flex=False):
                 shape.kv_heads, *(x.transpose(1, 2).flatten(2) for x in tensors[:3])
             )
         if flex and not shape.trains:  # on a CPU it has no backward pass
-            calls["flex"] = functools.partial(shape.step, shape.by_flex(tensors[3]), tensors)
+            calls["flex"] = _in_turn(shape, shape.by_flex(tensors[3]), copies)
         times = race(calls, seconds=0.5)
         taken = times.pop("ours")
-        rows.append((shape.limit(tensors, gflops) / taken, times["SDPA"] / taken, min(times.values()) / taken))
+        rows.append((shape.limit(copies, gflops) / taken, times["SDPA"] / taken, min(times.values()) / taken))
         yield _row(shape.kind, str(shape), taken, rows[-1])
     yield _row("geometric mean", "", "", map(statistics.geometric_mean, zip(*rows, strict=True)))
     yield _row("worst", "", "", map(min, zip(*rows, strict=True)))
@@ -145,6 +161,7 @@ if __name__ == "__main__":
     parser.add_argument("--compiler", help="eager compiles faster, and runs the same kernel")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--flex", action="store_true", help="also time FlexAttention, which is slow to compile")
+    parser.add_argument("--cold", action="store_true", help="keep the operands out of the caches")
     arguments = parser.parse_args()
     table = list(tqdm(sweep(**vars(arguments)), total=arguments.count + 2, leave=False, disable=None))
     print(tabulate([*sorted(table[:-2], key=lambda row: row["kind"]), *table[-2:]], headers="keys", floatfmt=".1f"))

@@ -1,6 +1,8 @@
 """The two planned kernels, called as operators, against attention written out in float64."""
 
+import ctypes
 import math
+import mmap
 import random
 from dataclasses import dataclass
 
@@ -105,10 +107,11 @@ class Case:
         return out, scores.logsumexp(-1).masked_fill(empty[..., 0], -math.inf).clamp_min(-500)
 
 
-def random_case(seed, paired=False, long=False, short=False):
+def random_case(seed, paired=False, long=False, short=False, many=False):
     """`paired` gives operands that the bfloat16 dot products take, and `long` enough keys to share out.
 
-    `short` gives every count of rows and keys that goes in groups, laid out as models have them.
+    `short` gives every count of rows and keys that goes in groups, laid out as models have them, and `many` enough
+    heads of few keys that several make one task.
     """
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -122,6 +125,9 @@ def random_case(seed, paired=False, long=False, short=False):
         keys = rng.randint(1, rng.choice([8, 64, 300]))
         size, value_size = (rng.choice([16, 32, 48, 80, 144, 272]) for _ in range(2))
         dtype = rng.choice([torch.float32, torch.bfloat16, torch.float16])
+    if many:
+        batch, kv_heads, group = rng.randint(4, 7), rng.randint(7, 13), rng.choice([1, 1, 3])
+        keys, size, value_size = rng.randint(1, rng.choice([7, 64])), 16, 32
     if paired:
         dtype, size, value_size = torch.bfloat16, size + size % 2, value_size + value_size % 2
     shape = (batch, kv_heads * group, queries, keys)
@@ -166,13 +172,16 @@ def assert_near(got, want, case, tensors, seed):
         ("native", 60, "matrix unit"),
         ("native", 100, "long"),
         ("native", 250, "short"),
+        ("native", 60, "many"),
         ("sliced", 150, ""),
     ],
 )
 def test_outputs_and_gradients_equal_brute_force(kernel, seeds, kind):
     torch.set_num_threads(24 if kind == "long" else 3)
     for seed in range(seeds):
-        case, tensors = random_case(seed, kind in ("paired", "matrix unit"), kind == "long", kind == "short")
+        case, tensors = random_case(
+            seed, kind in ("paired", "matrix unit"), kind == "long", kind in ("short", "many"), kind == "many"
+        )
         case.flags |= Flag.MATRIX_UNIT.value if kind == "matrix unit" else 0
         (got, got_grads), (want, want_grads) = (
             with_gradients(function, *tensors) for function in (getattr(case, kernel), case.reference)
@@ -235,6 +244,42 @@ def test_torchs_kernel_gets_the_plain_calls_that_it_wins_on_a_matrix_unit(querie
     assert any("flash_attention_for_cpu" in x.name for x in profile.events()) == defers
     want, want_grads = with_gradients(case.reference, *tensors)
     assert_near((*got, *got_grads), (*want, *want_grads), case, tensors, 0)
+
+
+@pytest.mark.parametrize(("queries", "group"), [(1, 1), (1, 4), (5, 3), (70, 1)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_caches_filled_from_and_to_any_slot(queries, group, dtype):
+    edges = [0, 1, 63, 64, 65, 140, 192, 270, 449, 450]
+    first, end = torch.tensor([(a, b) for a in edges for b in edges if a <= b]).T[..., None, None, None]
+    keep = (first <= torch.arange(450)) & (torch.arange(450) < end)
+    case = Case([int(Opcode.TABLE), 1], [keep], keep, 0.2, 0.0, -math.inf, 0)
+    sizes = (2 * group, queries), (2, 450), (2, 450)
+    tensors = [*(torch.randn(len(keep), *x, 64).to(dtype).requires_grad_() for x in sizes), None, None]
+    (got, got_grads), (want, want_grads) = (with_gradients(f, *tensors) for f in (case.native, case.reference))
+    assert_near((*got, *got_grads), (*want, *want_grads), case, tensors, 0)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 2), (9, 2), (9, 8), (3, 256), (128, 128)])
+def test_bfloat16_results_are_rounded_as_torch_rounds(queries, keys):
+    """Means of a few short numbers are often ties."""
+    q, k = (torch.zeros(1, 2, n, 48, dtype=torch.bfloat16) for n in (queries, keys))
+    v = torch.randint(128, 256, k.shape) * torch.randn(48).sign()
+    v[..., 0, :4], v[..., 4] = torch.tensor([math.nan, -math.nan, math.inf, -math.inf]), torch.finfo(q.dtype).max / keys
+    problem = q, k, v.bfloat16(), None, None, None, None, 1.0, 0.0, None, 0.0
+    got, wide = (ops.attend(*problem, flags)[0] for flags in (0, Flag.WIDE_OUTPUT.value))
+    torch.testing.assert_close(got, wide.bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 3), (9, 9), (3, 201)])
+def test_a_bias_is_not_read_past_its_end_nor_used_past_its_rows(queries, keys):
+    size = 4 * mmap.PAGESIZE
+    memory = mmap.mmap(-1, size + mmap.PAGESIZE)
+    floats = torch.frombuffer(memory, dtype=torch.float32, count=size // 4).fill_(math.nan)
+    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(floats.data_ptr() + size), mmap.PAGESIZE, 0)
+    bias = floats[-2 * queries * (keys + 1) :].view(1, 2, queries, -1)[..., 1:].normal_()
+    q, k, v = (torch.randn(3, 2, n, 16) for n in (queries, keys, keys))
+    case = Case([], [], torch.tensor(True), 0.3, 0.0, -math.inf, 0)
+    assert_near(case.native(q, k, v, bias, None), case.reference(q, k, v, bias, None), case, [q, k, v, bias], 0)
 
 
 def test_backward_is_deterministic():

@@ -12,12 +12,24 @@ namespace attnpass {
 class BlockBackward : QueryBlock {
  public:
   BlockBackward(const Problem& p, BackwardState& state)
-      : QueryBlock(p, p.has_pairs() && state.grad.out.has_pairs(p.value_size), true, state.ahead), grad_(state.grad), facts_(state.facts),
-        key_sums_(state.key_sums), value_sums_(state.value_sums), key_width_(round_up(p.key_size, kPanel)), value_width_(round_up(p.value_size, kPanel)),
-        key_pitch_(pitch_for(key_width_)), value_pitch_(pitch_for(value_width_)),
-        grad_outs_(kBlock * value_width_), grad_queries_(kBlock * key_width_), query_rows_(kBlock * key_pitch_),
-        grad_out_rows_(kBlock * value_pitch_), slopes_(kStep * kPanel), grad_weights_(kStep * kPanel), weights_(kStep * kBlock),
-        grad_scores_(kStep * kBlock), step_sums_(kStep * std::max(key_width_, value_width_)) {}
+      : QueryBlock(p, p.has_pairs() && state.grad.out.has_pairs(p.value_size), true, state.ahead),
+        grad_(state.grad),
+        facts_(state.facts),
+        key_sums_(state.key_sums),
+        value_sums_(state.value_sums),
+        key_width_(round_up(p.key_size, kPanel)),
+        value_width_(round_up(p.value_size, kPanel)),
+        key_pitch_(pitch_for(key_width_)),
+        value_pitch_(pitch_for(value_width_)),
+        grad_outs_(kBlock * value_width_),
+        grad_queries_(kBlock * key_width_),
+        query_rows_(kBlock * key_pitch_),
+        grad_out_rows_(kBlock * value_pitch_),
+        slopes_(kStep * kPanel),
+        grad_weights_(kStep * kPanel),
+        weights_(kStep * kBlock),
+        grad_scores_(kStep * kBlock),
+        step_sums_(kStep * std::max(key_width_, value_width_)) {}
 
   void run(const Rows& rows, const Rows& next, const Owned& owned) {
     start(rows, next);

@@ -24,9 +24,15 @@ class QueryBlock {
  protected:
   // With `paired`, Q, K and V stay in bfloat16 and are multiplied as Pairs.
   QueryBlock(const Problem& p, bool paired, bool is_backward, Upcoming& ahead)
-      : p_(p), paired_(paired), ahead_(ahead), queries_(kBlock * p.key_size), scores_(kStep * kPanel), bias_(kStep * kPanel),
+      : p_(p),
+        paired_(paired),
+        ahead_(ahead),
+        queries_(kBlock * p.key_size),
+        scores_(kStep * kPanel),
+        bias_(kStep * kPanel),
         spare_(kPanel * std::max<int64_t>({p.key_size, p.value_size, kStep})),
-        joined_(paired ? kStep * std::max(p.key_size, p.value_size) : 0), keys_(in_words(p.key), p.keys, p.key_size >> paired, !paired && is_backward),
+        joined_(paired ? kStep * std::max(p.key_size, p.value_size) : 0),
+        keys_(in_words(p.key), p.keys, p.key_size >> paired, !paired && is_backward),
         values_(in_words(p.value), p.keys, p.value_size >> paired, !paired && !is_backward) {}
 
   bool paired() const { return paired_; }
@@ -70,7 +76,8 @@ class QueryBlock {
     const bool adds = std::exchange(summed_, summed_ | 1 << panel) >> panel & 1;
     if (!paired()) {
       const Scalars columns = step.from(span.first).transposed();
-      return adds ? multiply_add(columns, weights, to, size, span.count, ahead_, carry) : multiply(columns, weights, to, size, span.count, ahead_);
+      return adds ? multiply_add(columns, weights, to, size, span.count, ahead_, carry)
+                  : multiply(columns, weights, to, size, span.count, ahead_);
     }
     Pairs::round_rows(weights.data, weights.stride, span.count, kPanel, scores_);
     const Scalars columns = p_.matrix_unit ? Scalars{joined_ + (kStep / 2 * size + span.first / 2), kStep / 2, 1}
@@ -98,8 +105,8 @@ class QueryBlock {
       float* const from = panel_of(totals, size, panel).data;
       if (!(summed_ >> panel & 1)) std::fill_n(from, size * kPanel, 0.f);
       const int64_t corner = to.offset(b_, h_, first_row_ + panel * kPanel);
-      transpose<InOrder::kWrites>(from, kPanel, is_float ? to.floats(corner) : spare_, is_float ? to.row_stride : size, size, rows_in(panel),
-                                  [factors](int64_t row) { return factors[row]; });
+      transpose<InOrder::kWrites>(from, kPanel, is_float ? to.floats(corner) : spare_, is_float ? to.row_stride : size, size,
+                                  rows_in(panel), [factors](int64_t row) { return factors[row]; });
       if (!is_float) to.write_rows(corner, rows_in(panel), size, spare_, size);
     }
   }

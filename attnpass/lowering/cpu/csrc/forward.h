@@ -52,7 +52,14 @@ class BlockForward : QueryBlock {
 
 class Forward {
  public:
-  explicit Forward(const Problem& p) : p_(p), takes_groups_(p.takes_groups()), item_heads_(Items(p).heads), hidden_(p), ahead_(p, 1.f, {{p.out, p.value_size}}, {}), groups_(p, ahead_), spare_(p.value_size) {}
+  explicit Forward(const Problem& p)
+      : p_(p),
+        takes_groups_(p.takes_groups()),
+        item_heads_(Items(p).heads),
+        hidden_(p),
+        ahead_(p, 1.f, {{p.out, p.value_size}}, {}),
+        groups_(p, ahead_),
+        spare_(p.value_size) {}
 
   // `next` is the task that is likely to follow.
   void run(Rows rows, const Rows& next) {

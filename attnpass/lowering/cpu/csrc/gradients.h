@@ -121,7 +121,9 @@ class RowFacts {
       WideVec sums[2] = {};
       int64_t d = 0;
       for (; d + 8 <= size; d += 8) {
-        for (int i = 0; i < 2; ++i) sums[i] += __builtin_convertvector(load<FourFloats>(grad + d + 4 * i) * load<FourFloats>(out + d + 4 * i), WideVec);
+        for (int i = 0; i < 2; ++i) {
+          sums[i] += __builtin_convertvector(load<FourFloats>(grad + d + 4 * i) * load<FourFloats>(out + d + 4 * i), WideVec);
+        }
       }
       sums[0] += sums[1];
       double total = (sums[0][0] + sums[0][1]) + (sums[0][2] + sums[0][3]) + dot[row];

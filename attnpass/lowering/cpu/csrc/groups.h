@@ -93,7 +93,9 @@ class RowStarts {
     return padded(count, tensor.dtype, filler);
   }
 
-  RowList of(float* rows, int64_t width, int count) { return evenly(reinterpret_cast<char*>(rows), 4 * width, count, Dtype::kFloat32, nullptr); }
+  RowList of(float* rows, int64_t width, int count) {
+    return evenly(reinterpret_cast<char*>(rows), 4 * width, count, Dtype::kFloat32, nullptr);
+  }
   RowList list(Dtype dtype) const { return {starts_, dtype}; }
 
  private:
@@ -187,7 +189,9 @@ ATTNPASS_INLINE void interleave(Vec (&x)[G]) {
     for (int round = 1; round < G; round *= 2) {
       Vec zipped[G];
       ATTNPASS_UNROLL
-      for (int i = 0; i < G / 2; ++i) zipped[2 * i] = mapped<kLow>(x[i], x[i + G / 2]), zipped[2 * i + 1] = mapped<kHigh>(x[i], x[i + G / 2]);
+      for (int i = 0; i < G / 2; ++i) {
+        zipped[2 * i] = mapped<kLow>(x[i], x[i + G / 2]), zipped[2 * i + 1] = mapped<kHigh>(x[i], x[i + G / 2]);
+      }
       ATTNPASS_UNROLL
       for (int i = 0; i < G; ++i) x[i] = zipped[i];
     }

@@ -110,7 +110,8 @@ std::tuple<Tensor, Tensor, Tensor> attend(const Tensor& query, const Tensor& key
   const Scratch partial(shares > 1 ? count * shares * floats : 0);
   std::vector<std::atomic<int64_t>> done(shares > 1 ? count : 0);
   run_tasks(count * shares, cost_of(p), [&] {
-    return [&, forward = Forward(p), lease = MatrixUnitLease{!!p.matrix_unit}, next = Rows{}, expected = int64_t{-1}](int64_t task) mutable {
+    return [&, forward = Forward(p), lease = MatrixUnitLease{!!p.matrix_unit}, next = Rows{},
+            expected = int64_t{-1}](int64_t task) mutable {
       if (shares == 1) {
         const Rows rows = task == expected ? next : tasks[task];
         next = tasks[expected = task + 1];
@@ -141,7 +142,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> attend_backward(
   const bool owns_bias = wants_bias && !(flags & kBiasByDistance) && bias->size(3) == p.keys;
   const BackwardShares shares(p, p.threads, wants_bias, owns_bias);
   const Tensor grad_query = empty_heads(p, p.key_size, type, flags), row_dot = empty_rows(p);
-  const Tensor query_sums = shares.keys == 1 ? grad_query : at::empty({shares.keys * p.batches, p.heads, p.queries, p.key_size}, at::kFloat);
+  const Tensor query_sums =
+      shares.keys == 1 ? grad_query : at::empty({shares.keys * p.batches, p.heads, p.queries, p.key_size}, at::kFloat);
   const at::ScalarType sum_type = shares.items == 1 ? type : at::kFloat;
   const Tensor grad_key = new_result({shares.items * p.batches, p.kv_heads, p.keys, p.key_size}, sum_type);
   const Tensor grad_value = new_result({shares.items * p.batches, p.kv_heads, p.keys, p.value_size}, sum_type);

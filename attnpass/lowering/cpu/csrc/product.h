@@ -115,7 +115,8 @@ inline void multiply_pairs(MatrixUnit unit, Scalars a, Panel b, Panel c, int64_t
 }
 
 // For bfloat16 pairs: as multiply_add.
-inline void multiply_add_pairs(MatrixUnit unit, Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, Lookahead& ahead, const float* carry) {
+inline void multiply_add_pairs(MatrixUnit unit, Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, Lookahead& ahead,
+                               const float* carry) {
   if constexpr (Pairs::kUsed) {
     if (!unit) return multiply_add<Pairs>(a, b, c, rows, depth, ahead, carry);
   }

@@ -94,7 +94,9 @@ class RowBackward : RowScores {
   ATTNPASS_INLINE void add_to_bias(const KeyWalk& walk, int group, int first, Vec grad) const {
     for (int r = 0; r < std::min(G, rows_.count() - group * G); ++r) {
       float* to = grad_.bias.floats(rows_.offset(grad_.bias, group * G + r));
-      for (int k = 0; k < std::min(kLanes / G, walk.count - first); ++k) to[walk.keys[first + k] * grad_.bias.column_stride] += grad[k * G + r];
+      for (int k = 0; k < std::min(kLanes / G, walk.count - first); ++k) {
+        to[walk.keys[first + k] * grad_.bias.column_stride] += grad[k * G + r];
+      }
     }
   }
 

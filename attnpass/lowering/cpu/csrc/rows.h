@@ -4,9 +4,10 @@
 #include <array>
 #include <optional>
 
-#include "dots.h"
+#include "row_bias.h"
+#include "row_operand.h"
 #include "softmax.h"
-#include "sums.h"
+#include "totals.h"
 #include "upcoming.h"
 
 namespace attnpass {
@@ -18,7 +19,7 @@ class RowScores {
   RowScores(const Problem& p, Upcoming& ahead, bool looks_ahead)
       : p_(p), longest_step_(step_for(p)), looks_ahead_(looks_ahead), query_rows_(p.query, p.key_size, kMostRows),
         key_rows_(p.key, p.key_size, longest_step_), value_rows_(p.value, p.value_size, longest_step_), queries_(p.key_size),
-        buffer_(kScoreFloats), ahead_(ahead), bias_(p.bias ? kMostRows * kStep : 0) {}
+        buffer_(kScoreFloats), ahead_(ahead), bias_(p) {}
 
   // One row of float32 on adjacent keys is a plain stream, which the processor fetches best by itself.
   static bool is_stream(const Problem& p) {
@@ -53,13 +54,14 @@ class RowScores {
   }
 
   KeyWalk& walk(Mode mode, KeyShare share) {
-    const bool repeats = std::exchange(walked_heads_, rows_.heads) == rows_.heads && walk_->repeat(mode, rows_.b, rows_.first_head, rows_.block(), rows_.bits());
+    const bool repeats = std::exchange(walked_heads_, rows_.heads) == rows_.heads &&
+                         walk_->repeat(mode, rows_.b, rows_.first_head, rows_.block(), rows_.bits());
     if (repeats) return *walk_;
     extent_ = extent_of(rows_), step_ = step_within(extent_, share);
     return walk_.emplace(p_, mode, rows_.b, rows_.first_head, rows_.block(), rows_.bits(), recent_tiles_, share, step_);
   }
 
-  // Leaves the scaled and capped products in scores_, and returns the step's keys.
+  // Leaves the scaled and capped products in scores_, and returns the step's keys, of which `strips` more will be read.
   template <int G>
   RowList raw_scores(KeyWalk& walk, Mode mode, int strips) {
     if (!walk.is_repeated) lay_out<G>(walk, mode);
@@ -73,9 +75,11 @@ class RowScores {
   // Which of a vector's scores the mask shows.
   template <int G>
   ATTNPASS_INLINE auto shown_in(const KeyWalk& walk, int group) const {
-    return [low = by_row<G, UintVec>(low_bits_ + group * G), high = by_row<G, UintVec>(high_bits_ + group * G), words = +walk.words](int i) {
+    return [low = by_row<G, UintVec>(low_bits_ + group * G), high = by_row<G, UintVec>(high_bits_ + group * G),
+            words = +walk.words](int i) {
       const UintVec a = load<UintVec>(words + i / G), b = G == 1 ? load<UintVec>(words + i + kLanes / 2) : a;
-      return ((mapped<[](int lane) { return lane / G * 2; }>(a, b) & low) | (mapped<[](int lane) { return lane / G * 2 + 1; }>(a, b) & high)) != 0;
+      return ((mapped<[](int lane) { return lane / G * 2; }>(a, b) & low) |
+              (mapped<[](int lane) { return lane / G * 2 + 1; }>(a, b) & high)) != 0;
     };
   }
 
@@ -84,7 +88,7 @@ class RowScores {
   void mask_scores(const KeyWalk& walk, Mode mode) {
     const bool as_written = mode == Mode::kAsWritten;
     if (has_bias_ || (p_.bias && as_written)) {
-      const RowList rows = bias_rows(walk);
+      const RowList rows = bias_.take(rows_, walk);
       with_element_type(rows.dtype, [&]<class Element>(Element) {
         change_scores<G>(walk, mode, [&](int row) { return [from = rows.at<Element>(row)](int k) { return widen(from + k); }; });
       });
@@ -182,7 +186,8 @@ class RowScores {
     ahead_.clear();
     if (rows.b == p_.batches) return ahead_.spread_over(scores);  // the last item has no next
     const Extent extent = is_last_step_ ? extent_of(rows) : extent_;
-    const int64_t first = std::max(is_last_step_ ? 0 : upcoming, extent.first), kv_head = is_last_step_ ? p_.kv_head(rows.first_head) : kv_head_;
+    const int64_t first = std::max(is_last_step_ ? 0 : upcoming, extent.first);
+    const int64_t kv_head = is_last_step_ ? p_.kv_head(rows.first_head) : kv_head_;
     const int64_t count = std::min<int64_t>(is_last_step_ ? step_within(extent, {}) : step_, extent.end - first);
     if (is_last_step_) ahead_.add_queries(rows);
     if (!is_last_step_ || rows.b != rows_.b || kv_head != kv_head_) ahead_.add_keys(rows.b, kv_head, first, count);
@@ -220,27 +225,7 @@ class RowScores {
     }
   }
 
-  // In place, if the last vector of each row ends within the bias. What it holds past the last key is not used.
-  RowList bias_rows(const KeyWalk& walk) {
-    const int width = round_up(walk.count, kLanes);
-    if (walk.adjacent() && p_.bias.column_stride == 1 && rows_.last_offset(p_.bias) + walk.keys[0] + width <= bias_end_) {
-      return bias_starts_.of(p_.bias.from_column(walk.keys[0]), rows_);
-    }
-    if (walk.adjacent()) {
-      rows_.read(p_.bias, walk.keys[0], walk.count, bias_, width, width);
-    } else {
-      rows_.each([&](int row, int64_t h, int64_t query) {
-        const int64_t first = p_.bias.offset(rows_.b, h, query);
-        store(bias_ + (row + 1) * width - kLanes, Vec{});
-        for (int k = 0; k < walk.count; ++k) p_.bias.read(first + walk.keys[k] * p_.bias.column_stride, 1, bias_ + row * width + k);
-      });
-    }
-    return bias_starts_.of(bias_, width, rows_.count());
-  }
-
-  Scratch bias_;
-  const int64_t bias_end_ = p_.bias.offset(p_.batches - 1, p_.heads - 1, p_.queries - 1) + p_.keys;
-  RowStarts bias_starts_;
+  RowBias bias_;
   RecentTiles recent_tiles_;
   std::optional<KeyWalk> walk_;
   KeyExtents extents_{p_};

@@ -46,7 +46,8 @@ class ForwardTasks {
       return items_.rows(p_, owner / p_.kv_heads, owner % p_.kv_heads, task % items_.per_kv_head());
     }
     const int64_t head = task % spans_ * span_heads_, query = task / spans_ % items_.blocks * kBlock;
-    return {task / spans_ / items_.blocks, head, query, int(std::min(span_heads_, p_.heads - head)), int(std::min<int64_t>(kBlock, p_.queries - query))};
+    return {task / spans_ / items_.blocks, head, query, int(std::min(span_heads_, p_.heads - head)),
+            int(std::min<int64_t>(kBlock, p_.queries - query))};
   }
 
  private:
@@ -77,7 +78,9 @@ struct BackwardShares {
     if (owners == 0 || owners % threads == 0 || owners >= 8 * threads) return;
     const int64_t wanted = threads / std::gcd(owners, threads);
     if (!wants_bias) items = std::clamp<int64_t>(std::min(wanted, Items(p).per_kv_head()), 1, kMostCopies);
-    if (!wants_bias || owns_bias) keys = std::min(key_shares(p, owners * items, threads), 2 * kMostCopies * (p.queries < p.keys / 8 ? 8 : 1));
+    if (!wants_bias || owns_bias) {
+      keys = std::min(key_shares(p, owners * items, threads), 2 * kMostCopies * (p.queries < p.keys / 8 ? 8 : 1));
+    }
   }
 
   // Items are dealt back and forth, which evens out a cost that falls from one to the next.

@@ -37,7 +37,9 @@ struct Strided {
   float* floats(int64_t offset) const { return static_cast<float*>(data) + offset; }
   int64_t element_bytes() const { return dtype == Dtype::kFloat32 ? 4 : 2; }
   char* address(int64_t offset) const { return static_cast<char*>(data) + offset * element_bytes(); }
-  Strided from_column(int64_t column) const { return {address(column * column_stride), dtype, batch_stride, head_stride, row_stride, column_stride}; }
+  Strided from_column(int64_t column) const {
+    return {address(column * column_stride), dtype, batch_stride, head_stride, row_stride, column_stride};
+  }
   bool has_float_rows() const { return dtype == Dtype::kFloat32 && column_stride == 1; }
 
   bool has_pairs(int64_t columns) const {
@@ -102,7 +104,9 @@ struct Strided {
       const int64_t whole = count - count % kLanes;
       for (int64_t i = 0; i < rows; ++i, to += row_stride) {
         const float *__restrict row = from + i * width, factor = factors ? factors[i] : 1.f;
-        for (int64_t d = 0; d + kLanes < whole; d += 2 * kLanes) narrow_all(to + d, {load(row + d) * factor, load(row + d + kLanes) * factor});
+        for (int64_t d = 0; d + kLanes < whole; d += 2 * kLanes) {
+          narrow_all(to + d, {load(row + d) * factor, load(row + d + kLanes) * factor});
+        }
         if (whole & kLanes) narrow(to + whole - kLanes, load(row + whole - kLanes) * factor);
         for (int64_t d = whole; d < count; ++d) to[d] = static_cast<Element>(row[d] * factor);
       }

@@ -54,7 +54,8 @@ template <InOrder kOrder, class Factor>
 void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int64_t rows, int64_t columns, Factor factor) {
   const int64_t whole_rows = rows - rows % kSquare, whole_columns = columns - columns % 4;
   auto take = [&](int64_t r, int64_t c, auto factor_at) __attribute__((always_inline)) {
-    transpose_quads(from + r * from_stride + c, from_stride, to + c * to_stride + r, to_stride, factor_at, std::make_integer_sequence<int, kSquare>{});
+    transpose_quads(from + r * from_stride + c, from_stride, to + c * to_stride + r, to_stride, factor_at,
+                    std::make_integer_sequence<int, kSquare>{});
   };
   for (int64_t r = 0; kOrder == InOrder::kReads && r < whole_rows; r += kSquare) {
     _Pragma("GCC unroll 2")
@@ -70,7 +71,8 @@ void transpose(const float* from, int64_t from_stride, float* to, int64_t to_str
   }
 }
 
-inline void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int64_t rows, int64_t columns, float factor = 1.f) {
+inline void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int64_t rows, int64_t columns,
+                      float factor = 1.f) {
   if (factor == 1.f) return transpose<InOrder::kReads>(from, from_stride, to, to_stride, rows, columns, [](int64_t) { return Unscaled{}; });
   transpose<InOrder::kReads>(from, from_stride, to, to_stride, rows, columns, [factor](int64_t) { return factor; });
 }

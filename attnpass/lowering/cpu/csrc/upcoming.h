@@ -41,7 +41,9 @@ class Upcoming : public Lookahead {
     clear();
     add_queries(next);
     const int64_t kv_head = p_.kv_head(next.first_head);
-    if (next.b != rows.b || !next.first_query) add_keys(next.b, kv_head, 0, p_.keys, p_.kv_head(next.first_head + next.heads - 1) + 1 - kv_head);
+    if (next.b != rows.b || !next.first_query) {
+      add_keys(next.b, kv_head, 0, p_.keys, p_.kv_head(next.first_head + next.heads - 1) + 1 - kv_head);
+    }
     if (p_.bias && p_.summary(rows.b, rows.first_head, rows.block()).strong_reach != 0.f) add_bias(next, 0, p_.keys);
     const bool is_masked = p_.plan && *p_.plan.tiles(rows.b, rows.first_head, rows.block()) != kFull;
     spread_over(rows.count() * (p_.keys + 1) * (is_masked ? 2 : 3) / 3);
