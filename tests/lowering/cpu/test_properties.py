@@ -350,6 +350,23 @@ def test_backward_recomputes_the_scores_exactly_when_threads_share_the_keys(quer
     torch.testing.assert_close(got, want)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("size", [32, 256, 576])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 300), (3, 300), (16, 64), (36, 300), (70, 90)])
+def test_backward_recomputes_the_scores_exactly_whichever_operands_it_copies(dtype, size, queries, keys):
+    """Each row has one weight of exactly 1, so the gradient of V counts the rows."""
+    q, k, v = (torch.randn(1, n, 8, size).to(dtype).transpose(1, 2).requires_grad_() for n in (queries, keys, keys))
+    out = Case([], [], torch.tensor(True), 1e8, 0.0, -math.inf, 0).native(q, k, v, None, None)[0]
+    assert torch.autograd.grad(out.sum(), v)[0][..., 0].float().sum() == 8 * queries
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 70), (2, 0, 70), (2, 4, 0)])
+def test_an_empty_call_may_have_a_mask_over_many_keys(shape):
+    keep = torch.ones(*shape, 64, dtype=torch.bool)
+    case, k = Case([int(Opcode.TABLE), 1], [keep], keep, 0.3, 0.0, -math.inf, 0), torch.randn(shape[0], 1, 64, 16)
+    assert case.native(torch.randn(*shape, 16), k, k, None, None)[0].shape == (*shape, 16)
+
+
 def test_no_query_heads_give_gradients_of_zero():
     case = Case([], [], torch.tensor(True), 0.3, 0.0, -math.inf, 0)
     q, k = (torch.randn(1, heads, 3, 16, requires_grad=True) for heads in (0, 2))

@@ -1,4 +1,4 @@
-// The dot products of a few rows with a step's keys, which are read once and in place.
+// The dot products of a few rows with a step's keys.
 #pragma once
 
 #include "groups.h"
@@ -25,7 +25,7 @@ ATTNPASS_INLINE Vec sum_each(Vec* x) {
   }
 }
 
-// Adds `Vecs` vectors of features, from `d` on, to the sums of each key with each row. Two are split ones.
+// Adds `Vecs` vectors of features, from `d` on, to the sums of each key with each row. Two hold the even and the odd features.
 // The side that needs fewer registers stays in them.
 template <int Vecs, int Keys, int G, class Element>
 ATTNPASS_INLINE void add_features(Vec (&sums)[Keys][G], const float* rows, const Element* const (&keys)[Keys], int64_t d) {
@@ -159,7 +159,7 @@ ATTNPASS_INLINE void quad_tiles(const float* quads, int64_t width, RowList keys,
 template <int Quads>
 __attribute__((noinline)) void quad_rows(const float* quads, int64_t width, RowList keys, const GroupScores& to, int first,
                                          Lookahead& ahead) {
-  constexpr int kKeys = Quads == 1 ? 8 : (Quads == 4 ? 1 : 2) * kPanelVecs;  // at least eight sums, to hide their latency
+  constexpr int kKeys = Quads == 1 ? 8 : 2 * kPanelVecs;  // at least eight sums, to hide their latency
   int end = 0;
   ATTNPASS_UNROLL
   for (int q = 0; q < Quads; ++q) end = std::max(end, to.ends[first + q]);
@@ -171,13 +171,8 @@ __attribute__((noinline)) void quad_rows(const float* quads, int64_t width, RowL
 inline void dots_by_quad(const float* quads, int64_t width, RowList keys, const GroupScores& to, Lookahead& ahead) {
   int first = 0;
   auto take = [&]<int Quads>() { quad_rows<Quads>(quads, width, keys, to, first, ahead), first += Quads; };
-  // Smaller tiles follow a mask more closely, and larger ones read the keys less often.
-  if (to.ends[0] != to.ends[to.groups - 1]) {
-    while (to.groups - first == 2 || to.groups - first > 3) take.template operator()<2>();
-  }
-  while (to.groups - first == 4 || to.groups - first > 5) take.template operator()<4>();
-  if (to.groups - first >= 3) take.template operator()<3>();
-  if (to.groups - first == 2) take.template operator()<2>();
+  while (to.groups - first == 2 || to.groups - first > 3) take.template operator()<2>();
+  if (to.groups - first == 3) take.template operator()<3>();
   if (to.groups - first == 1) take.template operator()<1>();
 }
 

@@ -1,4 +1,4 @@
-// The forward pass for one item: a block of queries, or a few queries of some heads.
+// The forward pass for one task: a block of queries, or a few queries of some heads.
 #pragma once
 
 #include <optional>

@@ -12,7 +12,7 @@ namespace attnpass {
 
 constexpr int kMostRows = 64, kMostGroups = kMostRows / 4;
 
-// Some neighbouring queries of one block, in heads that share K, V and the mask. Several heads have all their queries.
+// The same neighbouring queries of one block, in neighbouring heads. The heads of an item share K, V and the mask.
 struct Rows {
   int64_t b, first_head, first_query;
   int heads, queries;
@@ -119,7 +119,7 @@ struct Reading {
   int strips = 0;  // how often their columns are gone through, a narrow strip of all rows at a time
 };
 
-// An operand's rows: in place if they can be loaded as whole vectors, else copied as floats.
+// An operand's rows: in place, or copied as floats if they are no whole vectors or a copy is faster to read.
 class RowSource {
  public:
   RowSource(const Strided& from, int64_t size, int most_rows)

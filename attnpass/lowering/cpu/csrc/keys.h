@@ -25,7 +25,8 @@ class RecentTiles {
   struct Entry {
     const uint8_t* state = nullptr;  // in the plan, where each distinct tile has its own
     Mode mode;
-    Word rows, keys;  // a bit for each key that one of those rows visits
+    Word rows;
+    Word keys;  // a bit for each key that one of those rows visits
     Word words[kBlock];
   };
 

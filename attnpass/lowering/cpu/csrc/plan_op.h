@@ -23,7 +23,8 @@ inline Plan checked_plan(const Tensor& buffer, int64_t batches, int64_t heads, i
   const int64_t blocks = ceil_div(queries, kBlock);
   auto check = [&](const Array& array, int64_t rows, int64_t columns, bool columns_broadcast = false) {
     const bool shaped = (array.batches == 1 || array.batches == batches) && (array.heads == 1 || array.heads == heads) &&
-                        (array.rows == 1 || array.rows == rows) && array.columns <= size &&
+                        (array.rows == 1 || array.rows == rows) &&
+                        (array.columns <= size || !array.batches || !array.heads || !array.rows) &&
                         (array.columns >= columns || (columns_broadcast && array.columns == 1));
     TORCH_CHECK(shaped && array.offset >= 0 &&
                     double(array.batches) * array.heads * array.rows * array.columns <= double(size - array.offset),

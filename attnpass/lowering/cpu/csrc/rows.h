@@ -66,7 +66,8 @@ class RowScores {
   RowList raw_scores(KeyWalk& walk, Mode mode, int strips) {
     if (!walk.is_repeated) lay_out<G>(walk, mode);
     if (looks_ahead_) look_ahead(walk.upcoming(), G * std::accumulate(ends_, ends_ + groups_, 0));
-    const RowList keys = key_rows_.take(rows_.b, kv_head_, walk, {false, strips});
+    // Only quads sum a copy in the same order as the keys themselves, and backward must get forward's very scores.
+    const RowList keys = key_rows_.take(rows_.b, kv_head_, walk, {false, in_quads_ ? strips : 0});
     queries_.dots<G>(keys, scores_, ahead_);
     for (int i = 0; p_.softcap && i < scores_.size(); i += kLanes) store(buffer_ + i, capped(p_, load(buffer_ + i)));
     return keys;
@@ -233,7 +234,8 @@ class RowScores {
   int walked_heads_ = 0, step_ = 0;
   bool has_bias_ = false;
   std::array<int64_t, 3> bits_form_{};
-  int ends_[kMostGroups], seen_by_all_[kMostGroups];  // all rows of a group see so many of the first keys
+  int ends_[kMostGroups];
+  int seen_by_all_[kMostGroups];  // all rows of a group see so many of the first keys
   Word group_bits_[kMostGroups];
   uint32_t low_bits_[kMostRows + kLanes] = {}, high_bits_[kMostRows + kLanes] = {};
   uint32_t row_seeds_[kMostRows + kLanes] = {}, key_seeds_[kMostRows + kLanes] = {};

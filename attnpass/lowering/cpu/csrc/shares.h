@@ -30,7 +30,7 @@ class ForwardTasks {
  public:
   explicit ForwardTasks(const Problem& p) : p_(p), items_(p) {
     if (!p.has_few_keys() || !p.heads || (items_.heads != 1 && items_.heads != items_.sharing)) return;
-    constexpr int64_t kElements = 16384;  // of all operands; the next task's are fetched meanwhile
+    constexpr int64_t kElements = 16384;  // roughly, in Q, K, V and the output; the next task's are fetched meanwhile
     const int64_t per_item = (items_.heads * std::min<int64_t>(p.queries, kBlock) + p.keys) * (p.key_size + p.value_size);
     const int64_t abreast = p.heads / items_.heads, all = p.batches * items_.blocks * abreast;
     spans_ = ceil_div(abreast, std::max<int64_t>(std::min(kElements / per_item, all / (8 * p.threads)), 1));

@@ -97,7 +97,7 @@ struct Strided {
     });
   }
 
-  // The inverse, perhaps with a factor for each row. Outputs are ours, so their columns are adjacent.
+  // The inverse of read_rows, perhaps with a factor for each row. Outputs are ours, so their columns are adjacent.
   void write_rows(int64_t offset, int64_t rows, int64_t count, const float* from, int64_t width, const float* factors = nullptr) const {
     with_element_type(dtype, [&, *this]<class Element>(Element) {
       Element* __restrict to = static_cast<Element*>(data) + offset;
