@@ -60,7 +60,7 @@ class RowBackward : RowScores {
     for (int group = 0; group < groups_; ++group) {
       const Vec max = by_row<G>(facts_.max + group * G), log_sum = by_row<G>(facts_.log_sum + group * G);
       auto exponent = [&](Vec x) { return x - max - log_sum; };
-      totals[group] = folded<G>(exponentiate(scores_.of(group), scores_.length<G>(group), exponent), std::plus{});
+      totals[group] = folded<G>(exponentiate(scores_.of(group), scores_.length<G>(group), exponent, ahead_), std::plus{});
       if (is_whole && p_.sinks) totals[group] += exp_nonpositive(exponent(by_row<G>(sinks_.max + group * G)));
     }
     for (int group = 0; group < groups_; ++group) {

@@ -59,9 +59,10 @@ class RowForward : RowScores {
       best = folded<G>(best, [](Vec a, Vec b) { return larger(a, b); });
       store(carry_ + group * kLanes, max_[group] - finite_shift(best)), max_[group] = best;
     }
-    if (continues) exponentiate(carry_, all.groups * kLanes, std::identity{});
+    if (continues) exponentiate(carry_, all.groups * kLanes, std::identity{}, ahead_);
     for (int group = 0; group < all.groups; ++group) {
-      const Vec sum = exponentiate(all.of(group), all.length<G>(group), [shift = finite_shift(max_[group])](Vec x) { return x - shift; });
+      auto exponent = [shift = finite_shift(max_[group])](Vec x) { return x - shift; };
+      const Vec sum = exponentiate(all.of(group), all.length<G>(group), exponent, ahead_);
       sum_[group] = continues ? sum_[group] * load(carry_ + group * kLanes) + sum : sum;
     }
     for (int group = 0; divides && group < all.groups; ++group) {

@@ -65,7 +65,9 @@ class RowScores {
   template <int G>
   RowList raw_scores(KeyWalk& walk, Mode mode, int strips) {
     if (!walk.is_repeated) lay_out<G>(walk, mode);
-    if (looks_ahead_) look_ahead(walk.upcoming(), G * std::accumulate(ends_, ends_ + groups_, 0));
+    // Rows that only fill a group up take part in half of the products.
+    const int filling = groups_ * G - rows_.count();
+    if (looks_ahead_) look_ahead(walk.upcoming(), G * std::accumulate(ends_, ends_ + groups_, 0) - filling * ends_[groups_ - 1] / 2);
     // Only quads sum a copy in the same order as the keys themselves, and backward must get forward's very scores.
     const RowList keys = key_rows_.take(rows_.b, kv_head_, walk, {false, in_quads_ ? strips : 0});
     queries_.dots<G>(keys, scores_, ahead_);

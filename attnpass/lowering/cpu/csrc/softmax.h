@@ -21,11 +21,15 @@ struct RowStates {
 
 constexpr int kChunk = 2 * kPanelVecs;  // as many of a panel's vectors as the registers hold during an exponential
 
+constexpr int kExpWork = 12;  // an exponential takes as long as so many multiply-adds
+
 // x = e^exponent(x), for `count` floats. Returns the sum of the vectors.
 template <class Exponent>
-ATTNPASS_INLINE Vec exponentiate(float* x, int64_t count, Exponent exponent) {
+ATTNPASS_INLINE Vec exponentiate(float* x, int64_t count, Exponent exponent, Lookahead& ahead) {
+  Lookahead::Cursor cursor = ahead.cursor;
   Vec sum{};
   auto take = [&]<int N>() __attribute__((always_inline)) {
+    ahead.after(N * kExpWork, cursor);
     Vec chunk[N];
     ATTNPASS_UNROLL
     for (int i = 0; i < N; ++i) chunk[i] = exponent(load(x + i * kLanes));
@@ -37,6 +41,7 @@ ATTNPASS_INLINE Vec exponentiate(float* x, int64_t count, Exponent exponent) {
   for (float* const end = x + (count & -(4 * kLanes)); x != end;) take.template operator()<4>();
   if (count & 2 * kLanes) take.template operator()<2>();
   if (count & kLanes) take.template operator()<1>();
+  ahead.cursor = cursor;
   return sum;
 }
 

@@ -5,6 +5,7 @@
 
 #include "groups.h"
 #include "lookahead.h"
+#include "softmax.h"
 
 namespace attnpass {
 
@@ -34,7 +35,10 @@ class Upcoming : public Lookahead {
 
   void add_bias(const Rows& rows, int64_t first, int64_t count) { add_rows(rows, p_.bias, first, std::min(count, p_.keys - first)); }
 
-  void spread_over(int64_t scores) { start(std::min(scores * work_, 1e9f)); }
+  // Groups fetch during their exponentials too.
+  void spread_over(int64_t scores, bool in_groups = true) {
+    start(std::min(scores * (work_ + float(in_groups * kExpWork) / kLanes), 1e9f));
+  }
 
   // While the items of some heads meet their few keys.
   void after_span(const Rows& rows, const Rows& next) {
@@ -54,7 +58,7 @@ class Upcoming : public Lookahead {
     clear();
     add_queries(next);
     if (p_.bias && p_.summary(rows.b, rows.first_head, rows.block()).strong_reach != 0.f) add_bias(next, 0, p_.keys);
-    if (!p_.plan) return spread_over(rows.queries * p_.keys);
+    if (!p_.plan) return spread_over(rows.queries * p_.keys, false);
     const uint8_t* const tiles = p_.plan.tiles(rows.b, rows.first_head, rows.block());
     const int64_t count = ceil_div(p_.keys, kBlock), keys = std::accumulate(tiles, tiles + count, int64_t{}) * kBlock / kFull;
     // Under a narrow mask each block has a few keys that are new, and little work to hide their first reading.
@@ -64,7 +68,7 @@ class Upcoming : public Lookahead {
         if (next_tiles[tile] != kEmpty && tiles[tile] == kEmpty) add_keys(next.b, p_.kv_head(next.first_head), tile * kBlock, kBlock);
       }
     }
-    spread_over(rows.queries * std::min(keys, p_.keys));
+    spread_over(rows.queries * std::min(keys, p_.keys), false);
   }
 
  private:
