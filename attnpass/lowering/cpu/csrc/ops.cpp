@@ -81,7 +81,7 @@ Strided row_view(const char* name, const Tensor& rows, const Problem& p) {
   return view(name, typed(name, rows, at::kFloat), {p.batches, p.heads, p.queries});
 }
 
-Tensor empty_rows(const Problem& p) { return at::empty({p.batches, p.heads, p.queries}, at::kFloat); }
+Tensor empty_rows(const Problem& p) { return new_result({p.batches, p.heads, p.queries}, at::kFloat); }
 
 at::ScalarType output_type(const Tensor& query, int64_t flags) { return flags & kWideOutput ? at::kFloat : query.scalar_type(); }
 
