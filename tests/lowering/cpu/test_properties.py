@@ -238,12 +238,13 @@ def test_torchs_kernel_gets_the_plain_calls_that_it_wins_on_a_matrix_unit(querie
     case = Case([], [], torch.tensor(True), 0.3, 0.0, -math.inf, Flag.MATRIX_UNIT.value)
     tensors = [torch.randn(2, heads, n, 16) for heads, n in ((4, queries), (2, 90), (2, 90))]
     bias = bias and torch.randn(1, 4, 1, 90).index_fill(3, torch.tensor(5), bias)
-    tensors = [None if x is None else x.bfloat16().requires_grad_() for x in (*tensors, bias, None)]
-    with torch.profiler.profile() as profile:
-        got, got_grads = with_gradients(case.native, *tensors)
-    assert any("flash_attention_for_cpu" in x.name for x in profile.events()) == defers
-    want, want_grads = with_gradients(case.reference, *tensors)
-    assert_near((*got, *got_grads), (*want, *want_grads), case, tensors, 0)
+    q, k, _, bias, _ = tensors = [None if x is None else x.bfloat16() for x in (*tensors, bias, None)]
+    problem = *tensors, case._plan(ops.plan, q, k, bias), None, case.scale, 0.0, None, 0.0, case.flags
+    for op in (ops.attend, ops.attend_differentiable):
+        with torch.profiler.profile() as profile:
+            out, row_max, log_sum = op(*problem)
+        assert any("flash_attention_for_cpu" in x.name for x in profile.events()) == (defers and op is ops.attend)
+        assert_near((out, row_max + log_sum), case.reference(*tensors), case, tensors, 0)
 
 
 @pytest.mark.parametrize(("queries", "group"), [(1, 1), (1, 4), (5, 3), (70, 1)])
@@ -350,13 +351,14 @@ def test_backward_recomputes_the_scores_exactly_when_threads_share_the_keys(quer
     torch.testing.assert_close(got, want)
 
 
+@pytest.mark.parametrize("flags", [0, Flag.MATRIX_UNIT.value])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("size", [32, 256, 576])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 300), (3, 300), (16, 64), (36, 300), (70, 90)])
-def test_backward_recomputes_the_scores_exactly_whichever_operands_it_copies(dtype, size, queries, keys):
+def test_backward_recomputes_the_scores_exactly_whichever_operands_it_copies(flags, dtype, size, queries, keys):
     """Each row has one weight of exactly 1, so the gradient of V counts the rows."""
     q, k, v = (torch.randn(1, n, 8, size).to(dtype).transpose(1, 2).requires_grad_() for n in (queries, keys, keys))
-    out = Case([], [], torch.tensor(True), 1e8, 0.0, -math.inf, 0).native(q, k, v, None, None)[0]
+    out = Case([], [], torch.tensor(True), 1e8, 0.0, -math.inf, flags).native(q, k, v, None, None)[0]
     assert torch.autograd.grad(out.sum(), v)[0][..., 0].float().sum() == 8 * queries
 
 

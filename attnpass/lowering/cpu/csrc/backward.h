@@ -12,7 +12,7 @@ namespace attnpass {
 class BlockBackward : QueryBlock {
  public:
   BlockBackward(const Problem& p, BackwardState& state)
-      : QueryBlock(p, p.has_pairs() && state.grad.out.has_pairs(p.value_size), true, state.ahead),
+      : QueryBlock(p, p.has_pairs(), true, state.ahead),
         grad_(state.grad),
         facts_(state.facts),
         key_sums_(state.key_sums),

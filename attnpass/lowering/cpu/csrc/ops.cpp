@@ -90,6 +90,7 @@ Tensor empty_heads(const Problem& p, int64_t size, at::ScalarType type, int64_t 
   return new_result({p.batches, p.heads, p.queries, size}, type);
 }
 
+template <bool kHasBackward>
 std::tuple<Tensor, Tensor, Tensor> attend(const Tensor& query, const Tensor& key, const Tensor& value,
                                           const MaybeTensor& bias, const MaybeTensor& sinks, const MaybeTensor& plan,
                                           const MaybeTensor& seed, double scale, double softcap, std::optional<double> fill,
@@ -100,7 +101,8 @@ std::tuple<Tensor, Tensor, Tensor> attend(const Tensor& query, const Tensor& key
   p.out = view("out", out, out.sizes());
   p.row_max = row_view("row_max", row_max, p);
   p.row_log_sum = row_view("row_log_sum", row_log_sum, p);
-  if (torch_is_faster(p) && is_plain(p) && !(flags & kBiasByDistance)) {
+  // Our backward could not recompute torch's very scores.
+  if (!kHasBackward && torch_is_faster(p) && is_plain(p) && !(flags & kBiasByDistance)) {
     const auto [theirs, log_sum_exp] = by_torch(p, query, key, value, bias);
     return {theirs.strides() == out.strides() ? theirs : out.copy_(theirs), row_max.copy_(log_sum_exp), row_log_sum.zero_()};
   }
@@ -151,6 +153,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> attend_backward(
       wants_bias ? at::zeros({p.batches, p.heads, bias->size(2), bias->size(3)}, at::kFloat) : at::empty({0}, at::kFloat);
   Gradients grad;
   grad.out = view("grad_out", typed("grad_out", grad_out, out.scalar_type()), out.sizes());
+  // Backward must multiply as forward did, or it would not get the same scores.
+  const Tensor paired_grad = p.has_pairs() && !grad.out.has_pairs(p.value_size) ? grad_out.clone(at::MemoryFormat::Contiguous) : grad_out;
+  grad.out = view("grad_out", paired_grad, out.sizes());
   if (given(grad_lse)) grad.log_sum_exp = row_view("grad_lse", *grad_lse, p);
   grad.query = view("grad_query", query_sums, query_sums.sizes());
   grad.key = view("grad_key", grad_key, grad_key.sizes());
@@ -181,8 +186,8 @@ TORCH_LIBRARY_IMPL(attnpass, CPU, library) {
   library.impl("plan", plan);
   // As in graph/operators.py, but without faulting in fresh pages at each step.
   library.impl("snapshot", [](const Tensor& x) { return new_result(x.sizes(), x.scalar_type()).copy_(x); });
-  library.impl("attend", attend);
-  library.impl("attend_differentiable", attend);
+  library.impl("attend", attend<false>);
+  library.impl("attend_differentiable", attend<true>);
   library.impl("attend_backward", attend_backward);
 }
 
