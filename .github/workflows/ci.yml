@@ -30,7 +30,7 @@ jobs:
       - run: pip install torch==2.13.0 ".[dev]"
       - name: The CPU kernel on NEON
         run: |
-          pytest -n 2 tests/lowering/cpu/test_properties.py tests/masks
+          pytest -n 2 tests/lowering/cpu/test_properties.py tests/lowering/cpu/test_precision.py tests/masks
           attnpass selfcheck --device cpu >> "$GITHUB_STEP_SUMMARY"
       - name: MPS, if this runner's Metal can run a kernel
         run: |

@@ -13,7 +13,9 @@ import torch
 from attnpass import compat
 from attnpass.lowering.cpu import build
 
-KERNEL_TESTS = [str(Path(__file__).with_name(name)) for name in ("test_properties.py", "test_native_checks.py")]
+KERNEL_TESTS = [
+    str(Path(__file__).with_name(name)) for name in ("test_properties.py", "test_precision.py", "test_native_checks.py")
+]
 
 
 def python(*arguments, **environment):

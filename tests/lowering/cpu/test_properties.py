@@ -18,6 +18,13 @@ from attnpass.plans import slices
 from tests.harness import with_gradients
 
 LOWEST = torch.finfo().min
+ARITHMETICS = [
+    (torch.float32, 0),
+    (torch.float16, 0),
+    (torch.bfloat16, 0),
+    (torch.bfloat16, Flag.MATRIX_UNIT.value),
+    (torch.bfloat16, int(Flag.MATRIX_UNIT | Flag.BFLOAT16_SCORES)),
+]
 COMPARE = {Opcode.ROW_AT_LEAST: torch.ge, Opcode.ROW_AT_MOST: torch.le, Opcode.ROW_EQUALS: torch.eq}
 
 
@@ -143,6 +150,8 @@ def random_case(seed, paired=False, long=False, short=False, many=False):
         bias = bias.masked_fill(
             torch.rand(bias.shape) < rng.choice([0, 0.3, 0.95]), rng.choice([-math.inf, LOWEST, -1500])
         )
+    if paired and bias is None and fill != LOWEST:  # where merging loses nothing
+        flags |= Flag.MERGED_STATISTICS
     if not paired and seed % 5 == 0:
         flags |= Flag.WIDE_OUTPUT
     tensors = [
@@ -217,18 +226,21 @@ def test_with_few_keys_backward_does_not_read_the_output(keys, reads_output, fla
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 200), (2, 9), (9, 9), (70, 30), (13, 200), (130, 130)])
-def test_dropout_is_the_same_choice_on_every_path_and_in_backward(queries, keys):
+@pytest.mark.parametrize(("dtype", "flags"), [ARITHMETICS[0], ARITHMETICS[-1]])
+def test_dropout_is_the_same_choice_on_every_path_and_in_backward(queries, keys, dtype, flags):
     def attend(q, k, v):
-        return ops.attend_differentiable(q, k, v, None, None, None, torch.tensor([5]), 0.3, 0.0, None, 0.25, 0)[0]
+        return ops.attend_differentiable(q, k, v, None, None, None, torch.tensor([5]), 0.3, 0.0, None, 0.25, flags)[0]
 
     def written_out(q, k, v):
-        return ((q @ k.repeat_interleave(3, 1).mT * 0.3).softmax(-1) * kept) @ v.repeat_interleave(3, 1)
+        k, v = (x.float().repeat_interleave(3, 1) for x in (k, v))
+        return (((q.float() @ k.mT * 0.3).softmax(-1) * kept) @ v).to(dtype)
 
     # Equal weights on the rows of a unit matrix show which ones are kept, in a call that goes in full panels.
     shown = attend(torch.zeros(2, 6, 256, 8), torch.zeros(2, 2, 256, 8), torch.eye(256).expand(2, 2, -1, -1))
     kept = shown[..., :queries, :keys] * 256
-    tensors = [torch.randn(2, heads, n, 16, requires_grad=True) for heads, n in ((6, queries), (2, keys), (2, keys))]
-    torch.testing.assert_close(with_gradients(attend, *tensors), with_gradients(written_out, *tensors))
+    tensors = [torch.randn(2, *x, 16, dtype=dtype, requires_grad=True) for x in ((6, queries), (2, keys), (2, keys))]
+    tolerance = {"atol": 4e-2, "rtol": 2e-2} if flags else {}
+    torch.testing.assert_close(with_gradients(attend, *tensors), with_gradients(written_out, *tensors), **tolerance)
 
 
 @pytest.mark.parametrize(
@@ -258,17 +270,6 @@ def test_caches_filled_from_and_to_any_slot(queries, group, dtype):
     tensors = [*(torch.randn(len(keep), *x, 64).to(dtype).requires_grad_() for x in sizes), None, None]
     (got, got_grads), (want, want_grads) = (with_gradients(f, *tensors) for f in (case.native, case.reference))
     assert_near((*got, *got_grads), (*want, *want_grads), case, tensors, 0)
-
-
-@pytest.mark.parametrize(("queries", "keys"), [(1, 2), (9, 2), (9, 8), (3, 256), (128, 128)])
-def test_bfloat16_results_are_rounded_as_torch_rounds(queries, keys):
-    """Means of a few short numbers are often ties."""
-    q, k = (torch.zeros(1, 2, n, 48, dtype=torch.bfloat16) for n in (queries, keys))
-    v = torch.randint(128, 256, k.shape) * torch.randn(48).sign()
-    v[..., 0, :4], v[..., 4] = torch.tensor([math.nan, -math.nan, math.inf, -math.inf]), torch.finfo(q.dtype).max / keys
-    problem = q, k, v.bfloat16(), None, None, None, None, 1.0, 0.0, None, 0.0
-    got, wide = (ops.attend(*problem, flags)[0] for flags in (0, Flag.WIDE_OUTPUT.value))
-    torch.testing.assert_close(got, wide.bfloat16(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 3), (9, 9), (3, 201)])
@@ -319,49 +320,6 @@ def test_fake_kernels_and_schemas_agree_with_the_real_ones():
             assert set(results.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(
-    ("queries", "keys", "size"), [(512, 2048, 64), (1, 4096, 128), (200, 200, 16), (30, 30, 64), (12, 900, 64)]
-)
-def test_error_is_at_most_twice_eagers(dtype, queries, keys, size):
-    q, k, v = (torch.randn(1, 2, n, size).to(dtype).requires_grad_() for n in (queries, keys, keys))
-    sdpa = torch.nn.functional.scaled_dot_product_attention
-
-    def native(q, k, v):
-        return ops.attend_differentiable(q, k, v, None, None, None, None, size**-0.5, 0.0, -math.inf, 0.0, 0)[0]
-
-    def exact(*tensors):
-        return sdpa(*(x.double() for x in tensors))
-
-    def errors(function):
-        (out, grads), (exact_out, exact_grads) = (with_gradients(f, q, k, v) for f in (function, exact))
-        return torch.stack(
-            [(a - b).double().norm() for a, b in zip((out, *grads), (exact_out, *exact_grads), strict=True)]
-        )
-
-    assert (errors(native) <= 2 * errors(sdpa)).all()
-
-
-@pytest.mark.parametrize("queries", [20, 48, 64])
-def test_backward_recomputes_the_scores_exactly_when_threads_share_the_keys(queries):
-    """With huge scores the last bit decides a weight."""
-    case = Case([], [], torch.tensor(True), 1e8, 0.0, -math.inf, 0)
-    q, k, v = (torch.randn(1, 1, n, 32).requires_grad_() for n in (queries, 1600, 1600))
-    got, want = (torch.autograd.grad(f(q, k, v, None, None)[0].sum(), v) for f in (case.native, case.reference))
-    torch.testing.assert_close(got, want)
-
-
-@pytest.mark.parametrize("flags", [0, Flag.MATRIX_UNIT.value])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("size", [32, 256, 576])
-@pytest.mark.parametrize(("queries", "keys"), [(1, 300), (3, 300), (16, 64), (36, 300), (70, 90)])
-def test_backward_recomputes_the_scores_exactly_whichever_operands_it_copies(flags, dtype, size, queries, keys):
-    """Each row has one weight of exactly 1, so the gradient of V counts the rows."""
-    q, k, v = (torch.randn(1, n, 8, size).to(dtype).transpose(1, 2).requires_grad_() for n in (queries, keys, keys))
-    out = Case([], [], torch.tensor(True), 1e8, 0.0, -math.inf, flags).native(q, k, v, None, None)[0]
-    assert torch.autograd.grad(out.sum(), v)[0][..., 0].float().sum() == 8 * queries
-
-
 @pytest.mark.parametrize("shape", [(0, 4, 70), (2, 0, 70), (2, 4, 0)])
 def test_an_empty_call_may_have_a_mask_over_many_keys(shape):
     keep = torch.ones(*shape, 64, dtype=torch.bool)
@@ -375,10 +333,20 @@ def test_no_query_heads_give_gradients_of_zero():
     assert not torch.autograd.grad(case.native(q, k, k, None, None)[0].sum(), k)[0].any()
 
 
-def test_long_strided_heads_wrap_around_the_packing_buffer():
-    q = torch.randn(1, 70, 2, 8).transpose(1, 2)
-    k, v = (torch.randn(1, 17000, 2, 8).transpose(1, 2) for _ in range(2))
-    case = Case([], [], torch.tensor(True), 0.3, 0.0, -math.inf, 0)
-    torch.testing.assert_close(
-        case.native(q, k, v, None, None)[0].double(), case.reference(q, k, v, None, None)[0], atol=1e-6, rtol=0
-    )
+@pytest.mark.parametrize(("dtype", "flags", "tolerance"), [(*ARITHMETICS[0], 1e-6), (*ARITHMETICS[-1], 1e-3)])
+def test_long_strided_heads_wrap_around_the_packing_buffer(dtype, flags, tolerance):
+    q, k, v = (torch.randn(1, n, 2, 8, dtype=dtype).transpose(1, 2) for n in (330, 17000, 17000))
+    case = Case([], [], torch.tensor(True), 0.3, 0.0, -math.inf, flags)
+    got, want = (f(q, k, v, None, None)[0].double() for f in (case.native, case.reference))
+    torch.testing.assert_close(got, want, atol=tolerance, rtol=0)
+
+
+def test_blocks_whose_steps_start_alike_each_get_their_own_keys():
+    torch.set_num_threads(1)
+    seen = torch.ones(1, 1, 5, 70, dtype=torch.bool)
+    seen[..., ::2, 69] = seen[..., 1, 30] = seen[..., 3, 40] = False
+    keep = seen.repeat_interleave(64, 2)
+    case = Case([int(Opcode.TABLE), 1], [keep], keep, 0.3, 0.0, -math.inf, Flag.MATRIX_UNIT.value)
+    tensors = [*(torch.randn(2, 2, n, 16).bfloat16().requires_grad_() for n in (320, 70, 70)), None, None]
+    (got, got_grads), (want, want_grads) = (with_gradients(f, *tensors) for f in (case.native, case.reference))
+    assert_near((*got, *got_grads), (*want, *want_grads), case, tensors, 0)

@@ -36,14 +36,15 @@ struct Pairs {
   }
   ATTNPASS_INLINE Vec finish(Vec sum) const { return sum * factor; }
 
+  static ATTNPASS_INLINE Vec truncated(Vec first, Vec second) { return (Vec)((UintVec)first >> 16 | ((UintVec)second & kHigh)); }
+  static ATTNPASS_INLINE Vec rounded(Vec first, Vec second) {
+    return truncated((Vec)((UintVec)first + 0x8000u), (Vec)((UintVec)second + 0x8000u));
+  }
+
   // Rounds `count` rows of `width` floats to bfloat16, and joins them two by two. `to` may be `rows`.
   static void round_rows(const float* rows, int64_t stride, int count, int64_t width, float* to) {
-    auto rounded = [&](int row, int lane) { return (UintVec)load(rows + row * stride + lane) + 0x8000u; };
-    for (int row = 0; row < count; row += 2) {
-      for (int lane = 0; lane < width; lane += kLanes) {
-        const UintVec second = row + 1 < count ? rounded(row + 1, lane) & kHigh : UintVec{};
-        store(to + row / 2 * width + lane, rounded(row, lane) >> 16 | second);
-      }
+    for (int row = 0; row < count; row += 2, rows += 2 * stride, to += width) {
+      each_vector(width, [&](int64_t i) { store(to + i, rounded(load(rows + i), row + 1 < count ? load(rows + stride + i) : Vec{})); });
     }
   }
 

@@ -38,7 +38,7 @@ class BlockBackward : QueryBlock {
     facts_.add_output_products(rows), facts_.write_dots(rows, owned);
     for (KeyWalk walk = this->walk(mode, owned.keys); walk.next();) {
       const Scalars keys = keys_.of(walk), values = values_.of(walk);
-      join_keys(keys, walk.count, p_.key_size);
+      if (paired()) summed_rows(keys_, walk);
       for (int panel = 0; panel < panels_; ++panel) differentiate_panel(walk, mode, panel, keys, values);
       find_patches(walk.count);
       if (paired()) round_factors(weights_, walk.count, 1.f), round_factors(grad_scores_, walk.count, p_.scale);
@@ -80,7 +80,8 @@ class BlockBackward : QueryBlock {
     } else {
       through_softmax<false>(walk, mode, span, panel, weights.from(span.first), grad_scores.from(span.first));
     }
-    weighted_sums(keys, span, panel, grad_scores.from(span.first), p_.key_size, nullptr, grad_queries_);
+    if (paired()) Pairs::round_rows(grad_scores.row(span.first), kBlock, span.count, kPanel, scores_);
+    weighted_sums(keys, span, panel, paired() ? Panel{scores_} : grad_scores.from(span.first), p_.key_size, nullptr, grad_queries_);
   }
 
   template <bool Extras>
@@ -139,7 +140,10 @@ class BlockBackward : QueryBlock {
   void round_factors(float* factors, int keys, float scale) const {
     for (float* row = factors; row < factors + keys * kBlock; row += kBlock) {
       if (rows_ % 2) row[rows_] = 0.f;
-      for (int i = 0; i < rows_; i += kLanes) narrow(reinterpret_cast<c10::BFloat16*>(row) + i, load(row + i) * scale);
+      for (int i = 0; i < rows_; i += 2 * kLanes) {
+        Vec first = load(row + i) * scale, second = load(row + i + kLanes) * scale;
+        split(first, second), store(row + i / 2, Pairs::rounded(first, second));
+      }
     }
   }
 

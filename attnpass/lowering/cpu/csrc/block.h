@@ -4,7 +4,10 @@
 // reduction across lanes.
 #pragma once
 
+#include <optional>
+
 #include "groups.h"
+#include "joined.h"
 #include "packed.h"
 #include "product.h"
 #include "transpose.h"
@@ -31,9 +34,10 @@ class QueryBlock {
         scores_(kStep * kPanel),
         bias_(kStep * kPanel),
         spare_(kPanel * std::max<int64_t>({p.key_size, p.value_size, kStep})),
-        joined_(paired ? kStep * std::max(p.key_size, p.value_size) : 0),
         keys_(in_words(p.key), p.keys, p.key_size >> paired, !paired && is_backward),
-        values_(in_words(p.value), p.keys, p.value_size >> paired, !paired && !is_backward) {}
+        values_(in_words(p.value), p.keys, p.value_size >> paired, !paired && !is_backward) {
+    if (paired) joined_.emplace(p, is_backward ? p.key_size : p.value_size);
+  }
 
   bool paired() const { return paired_; }
   Strided in_words(const Strided& rows) const { return paired() ? rows.as_pairs() : rows; }
@@ -63,14 +67,14 @@ class QueryBlock {
     multiply_pairs(p_.matrix_unit, rows, panel_of(operand, words, panel), {to}, span.count, words, ahead_, factor);
   }
 
-  // Pairs of keys for `weighted_sums`. The matrix unit reads a row for each feature, which the buffer's second half gets.
-  void join_keys(Scalars step, int count, int64_t size) {
-    if (!paired()) return;
-    Pairs::join_rows(step.data, count, size, joined_);
-    if (p_.matrix_unit) transpose(joined_, size, joined_ + kStep / 2 * size, kStep / 2, ceil_div(count, 2), size);
+  // The rows that `weighted_sums` takes. Pairs are held in joined_ instead.
+  Scalars summed_rows(PackedRows& rows, const KeyWalk& walk) {
+    if (!paired()) return rows.of(walk);
+    joined_->turn_to(b_ * p_.kv_heads + p_.kv_head(h_), walk, [&] { return rows.of(walk); });
+    return {};
   }
 
-  // totals = carry * totals + weights x the step's rows, for one panel.
+  // totals = carry * totals + weights x the step's rows, for one panel. With pairs, the weights must be pairs too.
   void weighted_sums(Scalars step, Span span, int panel, Panel weights, int64_t size, const float* carry, float* totals) {
     const Panel to = panel_of(totals, size, panel);
     const bool adds = std::exchange(summed_, summed_ | 1 << panel) >> panel & 1;
@@ -79,11 +83,9 @@ class QueryBlock {
       return adds ? multiply_add(columns, weights, to, size, span.count, ahead_, carry)
                   : multiply(columns, weights, to, size, span.count, ahead_);
     }
-    Pairs::round_rows(weights.data, weights.stride, span.count, kPanel, scores_);
-    const Scalars columns = p_.matrix_unit ? Scalars{joined_ + (kStep / 2 * size + span.first / 2), kStep / 2, 1}
-                                           : Scalars{joined_ + span.first / 2 * size, 1, size};
-    if (!adds) return multiply_pairs(p_.matrix_unit, columns, {scores_}, to, size, ceil_div(span.count, 2), ahead_, 1.f);
-    multiply_add_pairs(p_.matrix_unit, columns, {scores_}, to, size, ceil_div(span.count, 2), ahead_, carry);
+    const Scalars columns = joined_->columns(span.first);
+    if (!adds) return multiply_pairs(p_.matrix_unit, columns, weights, to, size, ceil_div(span.count, 2), ahead_, 1.f);
+    multiply_add_pairs(p_.matrix_unit, columns, weights, to, size, ceil_div(span.count, 2), ahead_, carry);
   }
 
   int rows_in(int panel) const { return std::min(kPanel, rows_ - panel * kPanel); }
@@ -172,8 +174,9 @@ class QueryBlock {
   const Problem& p_;
   const bool paired_;
   Upcoming& ahead_;
-  Scratch queries_, scores_, bias_, spare_, joined_;
+  Scratch queries_, scores_, bias_, spare_;
   PackedRows keys_, values_;
+  std::optional<JoinedRows> joined_;
   int64_t b_ = 0, h_ = 0, block_ = 0, first_row_ = 0;
   int rows_ = 0, panels_ = 0;
 

@@ -19,30 +19,38 @@ class BlockForward : QueryBlock {
     start(rows, next);
     states.start(p_, rows);
     for (KeyWalk walk = this->walk(mode); walk.next();) {
-      const Scalars keys = keys_.of(walk), values = values_.of(walk);
-      join_keys(values, walk.count, size);
+      const Scalars keys = keys_.of(walk), values = summed_rows(values_, walk);
       for (int panel = 0; panel < panels_; ++panel) {
         const Span span = span_of(walk, mode, panel);
         if (!span.count) continue;
         raw_scores(keys, span, panel);
         mask_scores(walk, mode, span, panel);
         float carry[kPanel];
-        softmax_step(scores_, span.count, states.max + panel * kPanel, states.sum + panel * kPanel, carry);
+        const bool is_rough = paired() && p_.hides_statistics;
+        const auto weigh = is_rough ? softmax_step<true> : softmax_step<false>;
+        weigh(scores_, span.count, states.max + panel * kPanel, states.sum + panel * kPanel, carry);
         if (p_.dropout) drop_weights(walk, span, panel);
+        if (paired() && !is_rough) Pairs::round_rows(scores_, kPanel, span.count, kPanel, scores_);
         weighted_sums(values, span, panel, {scores_}, size, carry, totals_);
       }
     }
   }
 
-  void write(const float* factors) { write_rows(totals_, p_.value_size, p_.out, factors); }
+  // Dropout's gain comes last, because it would spoil the rounding of pairs.
+  void write(const float* factors) {
+    float gained[kBlock];
+    std::transform(factors, factors + kBlock, gained, [gain = p_.dropout_gain()](float x) { return x * gain; });
+    write_rows(totals_, p_.value_size, p_.out, gained);
+  }
 
  private:
   void drop_weights(const KeyWalk& walk, Span span, int panel) {
     for (int v = 0; v * kLanes < rows_in(panel); ++v) {
-      const DropoutLanes dropout = dropout_in(panel, v);
-      for (int k = 0; k < span.count; ++k) {
-        float* weights = scores_ + k * kPanel + v * kLanes;
-        store(weights, load(weights) * dropout.factor(UintVec{} + uint32_t(walk.keys[span.first + k])));
+      auto keeps = [dropout = dropout_in(panel, v), keys = walk.keys + span.first](int k) { return dropout.keeps(UintVec{} + uint32_t(keys[k])); };
+      float* weights = scores_ + v * kLanes;
+      for (int k = 0; !paired() && k < span.count; ++k, weights += kPanel) store(weights, load(weights) * (keeps(k) ? splat(1.f) : Vec{}));
+      for (int k = 0; paired() && k < span.count; k += 2, weights += kPanel) {
+        store(weights, load<Flags>(weights) & ((keeps(k) & 0xffff) | keeps(k + 1) << 16));
       }
     }
   }

@@ -21,6 +21,7 @@ enum Flag : int64_t {
   kBFloat16Scores = 16,
   kFloat16Scores = 32,
   kTokenMajor = 64,
+  kMergedStatistics = 128,
   kWideOutput = 256,
   kMatrixUnit = 2048,
 };
@@ -68,6 +69,7 @@ Problem checked_problem(const Tensor& query, const Tensor& key, const Tensor& va
   p.hidden_adds_bias = flags & kHiddenAddsBias;
   p.matrix_unit = flags & kMatrixUnit ? brgemm : nullptr;
   p.empty_is_nan = flags & kEmptyIsNan;
+  p.hides_statistics = flags & (kMergedStatistics | kBFloat16Scores) || dropout;
   p.threads = thread_count();
   return p;
 }
@@ -154,7 +156,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> attend_backward(
   Gradients grad;
   grad.out = view("grad_out", typed("grad_out", grad_out, out.scalar_type()), out.sizes());
   // Backward must multiply as forward did, or it would not get the same scores.
-  const Tensor paired_grad = p.has_pairs() && !grad.out.has_pairs(p.value_size) ? grad_out.clone(at::MemoryFormat::Contiguous) : grad_out;
+  const Tensor paired_grad = p.has_pairs() && !grad.out.has_pairs(p.value_size) ? empty_heads(p, p.value_size, type, flags).copy_(grad_out) : grad_out;
   grad.out = view("grad_out", paired_grad, out.sizes());
   if (given(grad_lse)) grad.log_sum_exp = row_view("grad_lse", *grad_lse, p);
   grad.query = view("grad_query", query_sums, query_sums.sizes());

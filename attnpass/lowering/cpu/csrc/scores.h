@@ -17,6 +17,7 @@ struct Problem {
   // A hidden key's score is `fill`, plus each of these two terms that is set.
   bool hidden_adds_score, hidden_adds_bias;
   bool empty_is_nan;
+  bool hides_statistics;  // only backward reads them, so they need be no finer than the weights
   Dtype score_dtype;
   uint64_t seed;
   MatrixUnit matrix_unit;
@@ -40,13 +41,14 @@ struct Problem {
     return rest <= (uses_unit() ? 8 : kPanel / 2) ? rest : 0;
   }
 
-  // Pairs round the weights, which only an output that is rounded as well can afford.
+  // Pairs round the weights, which needs an output or scores that eager rounds as well.
   bool has_pairs() const {
-    return (Pairs::kUsed || matrix_unit) && out.dtype == Dtype::kBFloat16 && query.has_pairs(key_size) && key.has_pairs(key_size) &&
-           value.has_pairs(value_size);
+    return (Pairs::kUsed || matrix_unit) && (out.dtype == Dtype::kBFloat16 || score_dtype == Dtype::kBFloat16) &&
+           query.has_pairs(key_size) && key.has_pairs(key_size) && value.has_pairs(value_size);
   }
   bool uses_unit() const { return matrix_unit && has_pairs(); }
 
+  float dropout_gain() const { return dropout < 1.f ? 1.f / (1.f - dropout) : 0.f; }
   int64_t kv_head(int64_t h) const { return heads == kv_heads ? h : h / (heads / kv_heads); }
   int64_t blocks() const { return ceil_div(queries, kBlock); }
   BiasSummary summary(int64_t b, int64_t h, int64_t block) const {
@@ -109,12 +111,10 @@ class DropoutLanes {
   ATTNPASS_INLINE DropoutLanes(const Problem& p, UintVec row_seeds, UintVec key_seeds)
       : rows_(mixed(row_seeds)), key_seeds_(key_seeds),
         threshold_(static_cast<uint32_t>(std::min(p.dropout * 4294967296.0, 4294967295.0))),
-        gain_(p.dropout < 1.f ? 1.f / (1.f - p.dropout) : 0.f) {}
+        gain_(p.dropout_gain()) {}
 
-  // Zero for a dropped weight, 1 / (1 - p) for the others.
-  ATTNPASS_INLINE Vec factor(UintVec keys) const {
-    return mixed(rows_ ^ (keys * 0x9e3779b1u + key_seeds_)) >= threshold_ ? splat(gain_) : Vec{};
-  }
+  ATTNPASS_INLINE Flags keeps(UintVec keys) const { return mixed(rows_ ^ (keys * 0x9e3779b1u + key_seeds_)) >= threshold_; }
+  ATTNPASS_INLINE Vec factor(UintVec keys) const { return keeps(keys) ? splat(gain_) : Vec{}; }
 
  private:
   UintVec rows_, key_seeds_;

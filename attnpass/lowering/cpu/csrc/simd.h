@@ -151,6 +151,8 @@ ATTNPASS_INLINE float sum_lanes(Vec x) { return folded<1>(x, std::plus{})[0]; }
 ATTNPASS_INLINE bool any(Flags flags) {
 #if defined(__AVX2__) && ATTNPASS_LANES == 8
   return _mm256_movemask_ps((Vec)flags);
+#elif defined(__AVX512F__) && ATTNPASS_LANES == 16
+  return _mm512_test_epi32_mask((__m512i)flags, (__m512i)flags);
 #else
   return sum_lanes((Vec)(flags & 0x3f800000)) != 0.f;
 #endif
@@ -190,25 +192,28 @@ struct Exponential {
 
 // x = e^x, for x <= 0. Each step is taken for all N vectors in turn: one chain alone is too long for the
 // processor to overlap with the next.
-template <int N>
+// `kCoarse` is for results that will be truncated to bfloat16. They come out higher by what that takes off on average.
+template <bool kCoarse = false, int N>
 ATTNPASS_INLINE void exp_nonpositive(Vec (&x)[N]) {
   // Flushing to zero as early as e^-79.7 = 2^-115 avoids subnormals, which are slow to multiply.
   constexpr int kBias = 115;
-  constexpr float kLowest = -79.7f, kUnbias = 1 << (127 - kBias);
-  // A fit of 2^r on [-1/2, 1/2], with a relative error of 9e-8.
-  constexpr float kTerms[] = {9.67151269e-3f, 5.55073374e-2f, 2.40222421e-1f, 6.93146978e-1f, 1.f};
+  constexpr float kLowest = -79.7f, kUnbias = (1 << (127 - kBias)) * (kCoarse ? 1.0028f : 1.f);
+  // Fits of 2^r on [-1/2, 1/2], with relative errors of 9e-8 and 1e-4.
+  constexpr float kFine[] = {1.32647273e-3f, 9.67151269e-3f, 5.55073374e-2f, 2.40222421e-1f, 6.93146978e-1f, 1.f};
+  constexpr float kRough[] = {5.50089316e-2f, 2.42210960e-1f, 6.93282926e-1f, 1.f};
+  const float* const terms = kCoarse ? kRough : kFine;
   Vec power[N], r[N];
   ATTNPASS_UNROLL
   for (int i = 0; i < N; ++i) x[i] = at_least(x[i], kLowest);
   ATTNPASS_UNROLL
   for (int i = 0; i < N; ++i) {
     const Exponential<kBias> split(x[i]);
-    power[i] = split.power, r[i] = split.r, x[i] = splat(1.32647273e-3f * kUnbias);
+    power[i] = split.power, r[i] = split.r, x[i] = splat(terms[0] * kUnbias);
   }
   ATTNPASS_UNROLL
-  for (const float term : kTerms) {
+  for (int n = 1; n < (kCoarse ? 4 : 6); ++n) {
     ATTNPASS_UNROLL
-    for (int i = 0; i < N; ++i) x[i] = x[i] * r[i] + term * kUnbias;
+    for (int i = 0; i < N; ++i) x[i] = x[i] * r[i] + terms[n] * kUnbias;
   }
   ATTNPASS_UNROLL
   for (int i = 0; i < N; ++i) x[i] *= power[i];

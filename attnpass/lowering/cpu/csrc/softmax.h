@@ -55,7 +55,9 @@ ATTNPASS_INLINE void each_chunk(int rows, Body body) {
 
 // Turns a panel of scores into weights, and updates each row's maximum and sum.
 // `carry` receives the factor by which the sums of earlier steps shrink.
-inline void softmax_step(float* scores, int keys, float* row_max, float* row_sum, float* carry) {
+// `kAsPairs` leaves the weights as pairs, and sums those, so that a mean in V comes out exactly.
+template <bool kAsPairs>
+void softmax_step(float* scores, int keys, float* row_max, float* row_sum, float* carry) {
   Vec best[kChunk], shift[kPanelVecs], sum[kPanelVecs] = {};
   ATTNPASS_UNROLL
   for (int i = 0; i < kChunk; ++i) best[i] = load(row_max + i % kPanelVecs * kLanes);
@@ -69,9 +71,15 @@ inline void softmax_step(float* scores, int keys, float* row_max, float* row_sum
     Vec weights[N];
     ATTNPASS_UNROLL
     for (int i = 0; i < N; ++i) weights[i] = load(scores + first * kPanel + i * kLanes) - shift[i % kPanelVecs];
-    exp_nonpositive(weights);
+    exp_nonpositive<kAsPairs>(weights);
     ATTNPASS_UNROLL
-    for (int i = 0; i < N; ++i) sum[i % kPanelVecs] += weights[i], store(scores + first * kPanel + i * kLanes, weights[i]);
+    for (int i = 0; !kAsPairs && i < N; ++i) sum[i % kPanelVecs] += weights[i], store(scores + first * kPanel + i * kLanes, weights[i]);
+    ATTNPASS_UNROLL
+    for (int v = 0; kAsPairs && v < kPanelVecs; ++v) {
+      const Vec pair = Pairs::truncated(weights[v], N == kChunk ? weights[N - kPanelVecs + v] : Vec{});
+      sum[v] = Pairs::plus_times(sum[v], pair, Pairs::truncated(splat(1.f), splat(1.f)));
+      store(scores + first / 2 * kPanel + v * kLanes, pair);
+    }
   });
   ATTNPASS_UNROLL
   for (int v = 0; v < kPanelVecs; ++v) {
