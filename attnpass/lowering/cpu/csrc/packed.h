@@ -5,6 +5,7 @@
 #pragma once
 
 #include <bit>
+#include <numeric>
 #include <vector>
 
 #include "keys.h"
@@ -29,7 +30,7 @@ class PackedRows {
   Scalars of(const KeyWalk& walk) {
     const int32_t first = walk.keys[0];
     if (walk.adjacent() && (in_place_ || slot(first) + walk.count <= slots_)) {
-      for (int k = in_place_ ? walk.count : count_held(first, walk.count); k < walk.count; ++k) row(first + k);
+      if (!in_place_) hold(first, walk.count);
       return {row(first), pitch_, 1};
     }
     for (int k = 0; k < walk.count; ++k) std::copy_n(row(walk.keys[k]), size_, scattered_ + k * pitch_);
@@ -42,12 +43,17 @@ class PackedRows {
 
   int64_t slot(int32_t key) const { return key & (slots_ - 1); }
 
-  // All of them, or else zero.
-  int count_held(int32_t first, int count) const {
-    const int32_t* const held = held_.data() + slot(first);
+  // Copies from the first to the last of these rows that is missing.
+  void hold(int32_t first, int count) {
+    int32_t* const held = held_.data() + slot(first);
     int32_t differs = 0;
     for (int k = 0; k < count; ++k) differs |= held[k] ^ (first + k);
-    return differs ? 0 : count;
+    if (!differs) return;
+    int k = 0;
+    while (held[k] == first + k) ++k;
+    while (held[count - 1] == first + count - 1) --count;
+    std::iota(held + k, held + count, first + k);
+    from_.read_rows(head_ + (first + k) * from_.row_stride, count - k, size_, rows_ + slot(first + k) * pitch_, size_, pitch_);
   }
 
   ATTNPASS_INLINE const float* row(int32_t key) {

@@ -58,6 +58,8 @@ class Upcoming : public Lookahead {
     clear();
     add_queries(next);
     if (p_.bias && p_.summary(rows.b, rows.first_head, rows.block()).strong_reach != 0.f) add_bias(next, 0, p_.keys);
+    const bool ends_head = next.b != rows.b || p_.kv_head(next.first_head) != p_.kv_head(rows.first_head);
+    if (ends_head && p_.keys <= kShort) add_keys(next.b, p_.kv_head(next.first_head), 0, p_.keys);
     if (!p_.plan) return spread_over(rows.queries * p_.keys, false);
     const uint8_t* const tiles = p_.plan.tiles(rows.b, rows.first_head, rows.block());
     const int64_t count = ceil_div(p_.keys, kBlock), keys = std::accumulate(tiles, tiles + count, int64_t{}) * kBlock / kFull;
@@ -72,7 +74,7 @@ class Upcoming : public Lookahead {
   }
 
  private:
-  static constexpr int64_t kNarrow = 1024;
+  static constexpr int64_t kShort = 256, kNarrow = 1024;
 
   ATTNPASS_INLINE void add_rows(const Rows& rows, const Strided& tensor, int64_t column, int64_t size) {
     const int64_t first = rows.offset(tensor) + column;
