@@ -32,7 +32,7 @@ int main(int, char** arguments) {
     Gradients grad;
     for (int64_t* size : {&p.batches, &p.heads, &p.kv_heads, &p.queries, &p.keys, &p.key_size, &p.value_size}) *size = number();
     for (float* x : {&p.scale, &p.softcap, &p.fill}) *x = number();
-    for (bool* flag : {&p.hidden_adds_score, &p.hidden_adds_bias, &p.hides_statistics}) *flag = number();
+    for (bool* flag : {&p.hidden_adds_score, &p.hidden_adds_bias, &p.has_rough_sums}) *flag = number();
     for (Strided* x : {&p.query, &p.key, &p.value, &p.bias, &p.sinks, &grad.out}) *x = tensor();
     p.plan = Plan(static_cast<const int64_t*>(tensor().data));
     for (Strided* x : {&p.out, &grad.query, &grad.key, &grad.value, &p.row_max, &p.row_log_sum, &grad.row_dot}) *x = tensor();

@@ -8,7 +8,7 @@ import torch
 from attnpass.lowering.cpu import ops
 from attnpass.lowering.planned import Flag
 from tests.harness import with_gradients
-from tests.lowering.cpu.test_properties import ARITHMETICS, Case, _native_library  # noqa: F401
+from tests.lowering.cpu.test_properties import ARITHMETICS, Case, _native_library, assert_near  # noqa: F401
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 2), (9, 2), (9, 8), (3, 256), (128, 128)])
@@ -95,9 +95,36 @@ def test_backward_recomputes_the_scores_exactly_whichever_operands_it_copies(fla
     assert torch.autograd.grad(out.sum(), v)[0][..., 0].float().sum() == 8 * queries
 
 
-def test_truncating_the_weights_keeps_any_nan():
-    q, k, v = torch.randn(3, 1, 2, 128, 16).bfloat16()
+@pytest.mark.parametrize(("dtype", "flags"), ARITHMETICS[2:])
+def test_rounding_keeps_a_nan_whose_bits_are_all_set(dtype, flags):
+    tensors = [x.requires_grad_() for x in torch.randn(3, 1, 2, 128, 16, dtype=dtype)]
     bias = torch.zeros(1, 1, 128, 128)
     bias.view(torch.int32)[..., 3, 5] = -1
-    case = Case([], [], torch.tensor(True), 0.3, 0.0, -math.inf, ARITHMETICS[-1][1])
-    assert case.native(q, k, v, bias, None)[0].isnan().any(-1).nonzero()[:, 2].tolist() == [3, 3]
+    case = Case([], [], torch.tensor(True), 0.3, 0.0, -math.inf, flags)
+    (out, _), (_, *gradients) = with_gradients(case.native, *tensors, bias, None)
+    assert out.isnan().any(-1).nonzero()[:, 2].tolist() == [3, 3]
+    assert all(x.isnan().all() for x in gradients)
+
+
+@pytest.mark.parametrize(("dtype", "flags"), ARITHMETICS[2:])
+def test_pairs_that_look_like_subnormals_or_nans_are_copied_unchanged(dtype, flags):
+    case = Case([], [], torch.tensor(True), 0.3, 0.0, -math.inf, flags)
+    q, k, v = (x.requires_grad_() for x in torch.randn(3, 1, 128, 2, 32, dtype=dtype).relu().transpose(2, 3))
+    torch.set_num_threads(1)  # the mode belongs to a thread
+    try:
+        torch.set_flush_denormal(True)
+        got, want = (with_gradients(f, q, k, v, None, None) for f in (case.native, case.reference))
+    finally:
+        torch.set_flush_denormal(False)
+    assert_near((*got[0], *got[1]), (*want[0], *want[1]), case, [q, k, v, None], 0)
+    k.data[..., 5, 1] = -math.inf
+    assert case.native(q + 1, k, v, None, None)[0].isfinite().all()
+
+
+def test_only_inference_gives_sdpa_rough_sums():
+    q, k, v = torch.randn(3, 1, 2, 128, 16).bfloat16()
+    problem = q, k, v, None, None, None, None, 0.3, 0.0, None, 0.0, int(Flag.MATRIX_UNIT | Flag.MERGED_STATISTICS)
+    exact = Case([], [], torch.tensor(True), 0.3, 0.0, -math.inf, 0).reference(q, k, v, None, None)
+    rough, fine = (op(*problem) for op in (ops.attend, ops.attend_differentiable))
+    assert (rough[0] - exact[0]).norm() <= 1.2 * (fine[0] - exact[0]).norm()
+    assert (fine[1] + fine[2] - exact[1]).abs().max() < 1e-5 < (rough[1] + rough[2] - exact[1]).abs().max()

@@ -59,7 +59,7 @@ class Job:
     def add_case(self, case, q, k, v, bias, sinks, grad_out):
         """Returns a start and a tensor of the same form for the output and each gradient."""
         self.words += [*q.shape[:2], k.size(1), q.size(2), *k.shape[2:], v.size(3), case.scale, case.softcap, case.fill]
-        self.words += [case.flags & x for x in (Flag.HIDDEN_ADDS_SCORE, Flag.HIDDEN_ADDS_BIAS, Flag.MERGED_STATISTICS)]
+        self.words += [case.flags & x for x in (Flag.HIDDEN_ADDS_SCORE, Flag.HIDDEN_ADDS_BIAS, Flag.BFLOAT16_SCORES)]
         for tensor in (q, k, v, bias, sinks, grad_out, case._plan(ops.plan, q, k, bias)):
             self.add(tensor)
         results = [q.new_zeros(grad_out.shape), q.new_zeros(q.shape), torch.zeros(k.shape), torch.zeros(v.shape)]

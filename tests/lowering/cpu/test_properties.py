@@ -150,8 +150,8 @@ def random_case(seed, paired=False, long=False, short=False, many=False):
         bias = bias.masked_fill(
             torch.rand(bias.shape) < rng.choice([0, 0.3, 0.95]), rng.choice([-math.inf, LOWEST, -1500])
         )
-    if paired and bias is None and fill != LOWEST:  # where merging loses nothing
-        flags |= Flag.MERGED_STATISTICS
+    if paired and bias is None and fill in (-math.inf, -4.0):  # no score is so low that it would be rounded
+        flags |= Flag.BFLOAT16_SCORES
     if not paired and seed % 5 == 0:
         flags |= Flag.WIDE_OUTPUT
     tensors = [

@@ -38,7 +38,8 @@ struct Pairs {
 
   static ATTNPASS_INLINE Vec truncated(Vec first, Vec second) { return (Vec)((UintVec)first >> 16 | ((UintVec)second & kHigh)); }
   static ATTNPASS_INLINE Vec rounded(Vec first, Vec second) {
-    return truncated((Vec)((UintVec)first + 0x8000u), (Vec)((UintVec)second + 0x8000u));
+    auto raised = [](Vec x) { return x == x ? (Vec)((UintVec)x + 0x8000u) : x; };  // a NaN could wrap around
+    return truncated(raised(first), raised(second));
   }
 
   // Rounds `count` rows of `width` floats to bfloat16, and joins them two by two. `to` may be `rows`.

@@ -26,7 +26,7 @@ class BlockForward : QueryBlock {
         raw_scores(keys, span, panel);
         mask_scores(walk, mode, span, panel);
         float carry[kPanel];
-        const bool is_rough = paired() && p_.hides_statistics;
+        const bool is_rough = paired() && p_.has_rough_sums;
         const auto weigh = is_rough ? softmax_step<true> : softmax_step<false>;
         weigh(scores_, span.count, states.max + panel * kPanel, states.sum + panel * kPanel, carry);
         if (p_.dropout) drop_weights(walk, span, panel);
@@ -44,9 +44,11 @@ class BlockForward : QueryBlock {
   }
 
  private:
+  // With pairs, dropout always has rough sums, so the weights are pairs by now.
   void drop_weights(const KeyWalk& walk, Span span, int panel) {
     for (int v = 0; v * kLanes < rows_in(panel); ++v) {
-      auto keeps = [dropout = dropout_in(panel, v), keys = walk.keys + span.first](int k) { return dropout.keeps(UintVec{} + uint32_t(keys[k])); };
+      const DropoutLanes dropout = dropout_in(panel, v);
+      auto keeps = [&](int k) { return dropout.keeps(UintVec{} + uint32_t(walk.keys[span.first + k])); };
       float* weights = scores_ + v * kLanes;
       for (int k = 0; !paired() && k < span.count; ++k, weights += kPanel) store(weights, load(weights) * (keeps(k) ? splat(1.f) : Vec{}));
       for (int k = 0; paired() && k < span.count; k += 2, weights += kPanel) {

@@ -69,7 +69,7 @@ Problem checked_problem(const Tensor& query, const Tensor& key, const Tensor& va
   p.hidden_adds_bias = flags & kHiddenAddsBias;
   p.matrix_unit = flags & kMatrixUnit ? brgemm : nullptr;
   p.empty_is_nan = flags & kEmptyIsNan;
-  p.hides_statistics = flags & (kMergedStatistics | kBFloat16Scores) || dropout;
+  p.has_rough_sums = flags & kBFloat16Scores || dropout;
   p.threads = thread_count();
   return p;
 }
@@ -98,6 +98,7 @@ std::tuple<Tensor, Tensor, Tensor> attend(const Tensor& query, const Tensor& key
                                           const MaybeTensor& seed, double scale, double softcap, std::optional<double> fill,
                                           double dropout, int64_t flags) {
   Problem p = checked_problem(query, key, value, bias, sinks, plan, seed, scale, softcap, fill, dropout, flags);
+  p.has_rough_sums |= !kHasBackward && flags & kMergedStatistics;  // SDPA returns none of them
   const Tensor out = empty_heads(p, p.value_size, output_type(query, flags), flags);
   const Tensor row_max = empty_rows(p), row_log_sum = empty_rows(p);
   p.out = view("out", out, out.sizes());
@@ -156,7 +157,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> attend_backward(
   Gradients grad;
   grad.out = view("grad_out", typed("grad_out", grad_out, out.scalar_type()), out.sizes());
   // Backward must multiply as forward did, or it would not get the same scores.
-  const Tensor paired_grad = p.has_pairs() && !grad.out.has_pairs(p.value_size) ? empty_heads(p, p.value_size, type, flags).copy_(grad_out) : grad_out;
+  const bool lacks_pairs = p.has_pairs() && !grad.out.has_pairs(p.value_size);
+  const Tensor paired_grad = lacks_pairs ? empty_heads(p, p.value_size, type, flags).copy_(grad_out) : grad_out;
   grad.out = view("grad_out", paired_grad, out.sizes());
   if (given(grad_lse)) grad.log_sum_exp = row_view("grad_lse", *grad_lse, p);
   grad.query = view("grad_query", query_sums, query_sums.sizes());

@@ -53,7 +53,11 @@ class PackedRows {
     while (held[k] == first + k) ++k;
     while (held[count - 1] == first + count - 1) --count;
     std::iota(held + k, held + count, first + k);
-    from_.read_rows(head_ + (first + k) * from_.row_stride, count - k, size_, rows_ + slot(first + k) * pitch_, size_, pitch_);
+    const int64_t offset = head_ + first * from_.row_stride;
+    float* const to = rows_ + slot(first) * pitch_;
+    if (!from_.has_float_rows()) return from_.read_rows(offset + k * from_.row_stride, count - k, size_, to + k * pitch_, size_, pitch_);
+    // read_rows multiplies, which would change a pair that looks like a subnormal float or a NaN.
+    for (; k < count; ++k) from_.read(offset + k * from_.row_stride, size_, to + k * pitch_);
   }
 
   ATTNPASS_INLINE const float* row(int32_t key) {

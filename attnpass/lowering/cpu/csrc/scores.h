@@ -17,7 +17,7 @@ struct Problem {
   // A hidden key's score is `fill`, plus each of these two terms that is set.
   bool hidden_adds_score, hidden_adds_bias;
   bool empty_is_nan;
-  bool hides_statistics;  // only backward reads them, so they need be no finer than the weights
+  bool has_rough_sums;  // with pairs, each row's sum need be no finer than bfloat16
   Dtype score_dtype;
   uint64_t seed;
   MatrixUnit matrix_unit;
