@@ -36,6 +36,8 @@ struct Pairs {
   }
   ATTNPASS_INLINE Vec finish(Vec sum) const { return sum * factor; }
 
+  // GCC 12 for Arm would load a constant that it can see as a float16 one.
+  static ATTNPASS_INLINE Vec ones() { return (Vec)(UintVec{} + opaque(0x3f803f80u)); }
   static ATTNPASS_INLINE Vec truncated(Vec first, Vec second) { return (Vec)((UintVec)first >> 16 | ((UintVec)second & kHigh)); }
   static ATTNPASS_INLINE Vec rounded(Vec first, Vec second) {
     auto raised = [](Vec x) { return x == x ? (Vec)((UintVec)x + 0x8000u) : x; };  // a NaN could wrap around

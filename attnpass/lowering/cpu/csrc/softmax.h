@@ -77,7 +77,7 @@ void softmax_step(float* scores, int keys, float* row_max, float* row_sum, float
     ATTNPASS_UNROLL
     for (int v = 0; kAsPairs && v < kPanelVecs; ++v) {
       const Vec pair = Pairs::truncated(weights[v], N == kChunk ? weights[N - kPanelVecs + v] : Vec{});
-      sum[v] = Pairs::plus_times(sum[v], pair, Pairs::truncated(splat(1.f), splat(1.f)));
+      sum[v] = Pairs::plus_times(sum[v], pair, Pairs::ones());
       store(scores + first / 2 * kPanel + v * kLanes, pair);
     }
   });
