@@ -111,7 +111,7 @@ ATTNPASS_INLINE Vec repeated_run(const float* features) {
 template <int Quads, int Keys>
 ATTNPASS_INLINE void quad_tiles(const float* quads, int64_t width, RowList keys, int64_t k, int64_t end, float* to, int64_t stride,
                                 const Lookahead& ahead, Lookahead::Cursor& cursor) {
-  constexpr int kHeld = Quads == 3 && kPanelVecs == 2 ? 2 : Quads;  // compilers spill sums if no register is left over
+  constexpr int kHeld = Quads == 3 && kRegisters == 16 ? 2 : Quads;  // compilers spill sums if no register is left over
   for (; k + Keys - kQuadFeatures < end; k = opaque(k + Keys)) {
     Vec sums[Quads][Keys];
     clear(sums);
@@ -159,7 +159,7 @@ ATTNPASS_INLINE void quad_tiles(const float* quads, int64_t width, RowList keys,
 template <int Quads>
 __attribute__((noinline)) void quad_rows(const float* quads, int64_t width, RowList keys, const GroupScores& to, int first,
                                          Lookahead& ahead) {
-  constexpr int kKeys = Quads == 1 ? 8 : 2 * kPanelVecs;  // at least eight sums, to hide their latency
+  constexpr int kKeys = Quads == 1 ? 8 : kRegisters / 4;  // at least eight sums, to hide their latency
   int end = 0;
   ATTNPASS_UNROLL
   for (int q = 0; q < Quads; ++q) end = std::max(end, to.ends[first + q]);

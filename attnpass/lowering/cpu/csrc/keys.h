@@ -9,7 +9,7 @@
 namespace attnpass {
 
 // Keys per step. A panel's scores for one step should fit the first-level cache.
-constexpr int kStep = kPanel <= 16 ? 192 : 96;
+constexpr int kStep = 192;
 
 // One of `count` shares of the keys. Runs are dealt in turn, so that a mask leaves each about as many.
 struct KeyShare {

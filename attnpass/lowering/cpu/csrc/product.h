@@ -6,14 +6,10 @@
 
 namespace attnpass {
 
-// AVX2 has 16 vector registers; AVX-512 and NEON have 32.
-#if ATTNPASS_LANES == 16 || defined(__aarch64__)
-constexpr int kPanelVecs = 4;
-#else
-constexpr int kPanelVecs = 2;
-#endif
+// A wider panel would compute more of the scores that a mask hides, and more lanes that stay empty.
+constexpr int kPanelVecs = kLanes == 4 && kRegisters == 32 ? 4 : 2;
 constexpr int kPanel = kPanelVecs * kLanes;
-constexpr int kRegisterRows = 6;
+constexpr int kRegisterRows = kRegisters / kPanelVecs > 8 ? 8 : 6;
 
 // A matrix read one element at a time, so a transpose is a swap of strides.
 struct Scalars {
@@ -70,21 +66,21 @@ __attribute__((noinline)) void register_tiles(Scalars a, Panel b, Panel c, int64
 // `depth` counts words, and is at least 1.
 template <bool Adds, class Words>
 inline void tile_product(Scalars a, Panel b, Panel c, int64_t rows, int64_t depth, const float* carry, Words words, Lookahead& ahead) {
-  int64_t tiles = rows / kRegisterRows;
+  auto take = [&]<int Rows>(int64_t tiles) {
+    if (tiles) register_tiles<Rows, Adds>(a, b, c, tiles, depth, carry, words, ahead);
+    a = a.from(tiles * Rows), c = c.from(tiles * Rows), rows -= tiles * Rows;
+  };
   // Fewer than four rows cannot hide the latency of a multiply-add, so 6 + 2 is cut as 4 + 4, and 6 + 1 as 4 + 3.
-  if (tiles && (rows % kRegisterRows == 1 || rows % kRegisterRows == 2)) --tiles;
-  register_tiles<kRegisterRows, Adds>(a, b, c, tiles, depth, carry, words, ahead);
-  a = a.from(tiles * kRegisterRows), c = c.from(tiles * kRegisterRows);
-  switch (rows - tiles * kRegisterRows) {
-    case 8: return register_tiles<4, Adds>(a, b, c, 2, depth, carry, words, ahead);
-    case 7:
-      register_tiles<4, Adds>(a, b, c, 1, depth, carry, words, ahead);
-      return register_tiles<3, Adds>(a.from(4), b, c.from(4), 1, depth, carry, words, ahead);
-    case 5: return register_tiles<5, Adds>(a, b, c, 1, depth, carry, words, ahead);
-    case 4: return register_tiles<4, Adds>(a, b, c, 1, depth, carry, words, ahead);
-    case 3: return register_tiles<3, Adds>(a, b, c, 1, depth, carry, words, ahead);
-    case 2: return register_tiles<2, Adds>(a, b, c, 1, depth, carry, words, ahead);
-    case 1: return register_tiles<1, Adds>(a, b, c, 1, depth, carry, words, ahead);
+  const int rest = rows % kRegisterRows;
+  take.template operator()<kRegisterRows>(rows / kRegisterRows - (rows > kRegisterRows && (rest == 1 || rest == 2)));
+  if (rows > 6) take.template operator()<4>(rows == 8 ? 2 : 1);
+  switch (rows) {
+    case 6: return take.template operator()<6>(1);
+    case 5: return take.template operator()<5>(1);
+    case 4: return take.template operator()<4>(1);
+    case 3: return take.template operator()<3>(1);
+    case 2: return take.template operator()<2>(1);
+    case 1: return take.template operator()<1>(1);
   }
 }
 

@@ -30,6 +30,11 @@
 namespace attnpass {
 
 constexpr int kLanes = ATTNPASS_LANES;
+#if ATTNPASS_LANES == 16 || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
 constexpr float kInf = std::numeric_limits<float>::infinity();
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 

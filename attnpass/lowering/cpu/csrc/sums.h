@@ -94,7 +94,7 @@ __attribute__((noinline)) void sum_columns(const Over over, RowList from, int64_
 
 template <class Element, class Over>
 void typed_sums(const Over& over, RowList from, int64_t width, RowList to, bool adds, Lookahead& ahead) {
-  constexpr int kWide = Over::kTile == 1 ? 8 : Over::kTile == 2 || (Over::kTile == 3 && !kCanSplit<Element>) ? 4 : kPanelVecs;
+  constexpr int kWide = Over::kTile == 1 ? 8 : Over::kTile == 2 || (Over::kTile == 3 && !kCanSplit<Element>) ? 4 : kRegisters / 8;
   int64_t d = 0;
   auto take = [&]<int Vecs>() {
     const int64_t end = width & -(Vecs * kLanes);
