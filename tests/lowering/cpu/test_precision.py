@@ -7,6 +7,7 @@ import torch
 
 from attnpass.lowering.cpu import ops
 from attnpass.lowering.planned import Flag
+from attnpass.masks.program import Opcode
 from tests.harness import with_gradients
 from tests.lowering.cpu.test_properties import ARITHMETICS, Case, _native_library, assert_near  # noqa: F401
 
@@ -119,6 +120,27 @@ def test_pairs_that_look_like_subnormals_or_nans_are_copied_unchanged(dtype, fla
     assert_near((*got[0], *got[1]), (*want[0], *want[1]), case, [q, k, v, None], 0)
     k.data[..., 5, 1] = -math.inf
     assert case.native(q + 1, k, v, None, None)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("size", [32, 80, 128])
+@pytest.mark.parametrize(("group", "queries"), [(1, 1), (2, 1), (3, 1), (8, 1), (1, 7), (3, 6), (1, 32), (2, 77)])
+@pytest.mark.parametrize("keys", [41, 42, 43, 44, 1001])
+def test_bfloat16_inference_on_few_queries_is_as_accurate_as_sdpa(size, group, queries, keys):
+    """Where it pairs the keys, the last one may have no partner."""
+    q, k, v = (torch.randn(2, *x, size).bfloat16() for x in ((2 * group, queries), (2, keys), (2, keys)))
+    keep = torch.ones(1, 1, queries, keys, dtype=torch.bool).tril(max(keys - queries, 0))
+    case = Case([int(Opcode.TABLE), 1], [keep], keep, size**-0.5, 0.0, -math.inf, Flag.MERGED_STATISTICS.value)
+
+    def ours():
+        plan = case._plan(ops.plan, q, k, None)
+        return ops.attend(q, k, v, None, None, plan, None, case.scale, 0.0, None, 0.0, case.flags)[0]
+
+    exact = case.reference(q, k, v, None, None)[0]
+    eager = torch.nn.functional.scaled_dot_product_attention(q, k, v, keep, enable_gqa=True)
+    assert (ours() - exact).norm() <= 1.5 * (eager - exact).norm()
+    v[..., -1, 3] = math.inf
+    assert torch.equal(ours()[..., 3].isposinf(), keep[..., -1].expand(q.shape[:3]))
+    assert not ours().isnan().any()
 
 
 def test_only_inference_gives_sdpa_rough_sums():

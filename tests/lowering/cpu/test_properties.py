@@ -137,6 +137,7 @@ def random_case(seed, paired=False, long=False, short=False, many=False):
         keys, size, value_size = rng.randint(1, rng.choice([7, 64])), 16, 32
     if paired:
         dtype, size, value_size = torch.bfloat16, size + size % 2, value_size + value_size % 2
+        size, value_size = size << short, value_size << (short and seed % 2)
     shape = (batch, kv_heads * group, queries, keys)
     code, operands, keep = random_program(rng, shape) if rng.random() < 0.8 else ([], [], torch.tensor(True))
     flags = sum(
@@ -182,6 +183,7 @@ def assert_near(got, want, case, tensors, seed):
         ("native", 100, "long"),
         ("native", 250, "short"),
         ("native", 60, "many"),
+        ("native", 100, "short paired"),
         ("sliced", 150, ""),
     ],
 )
@@ -189,7 +191,11 @@ def test_outputs_and_gradients_equal_brute_force(kernel, seeds, kind):
     torch.set_num_threads(24 if kind == "long" else 3)
     for seed in range(seeds):
         case, tensors = random_case(
-            seed, kind in ("paired", "matrix unit"), kind == "long", kind in ("short", "many"), kind == "many"
+            seed,
+            paired="paired" in kind or kind == "matrix unit",
+            long=kind == "long",
+            short="short" in kind or kind == "many",
+            many=kind == "many",
         )
         case.flags |= Flag.MATRIX_UNIT.value if kind == "matrix unit" else 0
         (got, got_grads), (want, want_grads) = (

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -55,6 +56,18 @@ def test_at_most_eight_blocks_and_512_mib_are_kept():
     assert mapped_mib() - before < 120
     hold_and_free(5, 200)
     assert mapped_mib() - before < 512
+
+
+def test_the_system_may_take_back_all_but_the_newest_64_mib():
+    def offered_mib():
+        return int(re.search(r"LazyFree: *(\d+)", Path("/proc/self/smaps_rollup").read_text())[1]) / 1024
+
+    for mib, low, high in ((6, 0, 1), (30, 150, 190)):
+        held = [SNAPSHOT(torch.ones(1).expand(mib * MIB // 4)) for _ in range(8)]
+        before = offered_mib()
+        held.clear()
+        assert offered_mib() - before <= high
+        assert offered_mib() >= low
 
 
 def test_threads_never_share_a_block():

@@ -34,8 +34,8 @@ class QueryBlock {
         scores_(kStep * kPanel),
         bias_(kStep * kPanel),
         spare_(kPanel * std::max<int64_t>({p.key_size, p.value_size, kStep})),
-        keys_(in_words(p.key), p.keys, p.key_size >> paired, !paired && is_backward),
-        values_(in_words(p.value), p.keys, p.value_size >> paired, !paired && !is_backward) {
+        keys_(p, in_words(p.key), p.key_size >> paired, !paired && is_backward),
+        values_(p, in_words(p.value), p.value_size >> paired, !paired && !is_backward) {
     if (paired) joined_.emplace(p, is_backward ? p.key_size : p.value_size);
   }
 

@@ -97,14 +97,19 @@ ATTNPASS_INLINE void each_widened(const Element* from, Body body) {
   }
 }
 
+// Leaves the even runs of lanes in `a`, and the odd ones in `b`.
+template <int Run = 1>
 ATTNPASS_INLINE void split(Vec& a, Vec& b) {
-  const Vec even = mapped<[](int lane) { return 2 * lane; }>(a, b);
-  b = mapped<[](int lane) { return 2 * lane + 1; }>(a, b), a = even;
+  const Vec even = mapped<[](int lane) { return lane / Run * Run + lane; }>(a, b);
+  b = mapped<[](int lane) { return lane / Run * Run + lane + Run; }>(a, b), a = even;
 }
 
+template <int Run>
 ATTNPASS_INLINE void rejoin(Vec& even, Vec& odd) {
-  const Vec first = mapped<[](int lane) { return lane % 2 * kLanes + lane / 2; }>(even, odd);
-  odd = mapped<[](int lane) { return lane % 2 * kLanes + lane / 2 + kLanes / 2; }>(even, odd), even = first;
+  constexpr auto kLow = [](int lane) { return lane / Run % 2 * kLanes + lane / Run / 2 * Run + lane % Run; };
+  constexpr auto kHigh = [](int lane) { return (lane + kLanes) / Run % 2 * kLanes + (lane + kLanes) / Run / 2 * Run + lane % Run; };
+  const Vec first = mapped<kLow>(even, odd);
+  odd = mapped<kHigh>(even, odd), even = first;
 }
 
 }  // namespace attnpass

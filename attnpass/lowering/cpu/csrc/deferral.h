@@ -17,21 +17,12 @@ inline bool is_plain(const Problem& p) {
   return !has_extras && fits && bias_fits && (!p.plan || p.plan.hides_nothing());
 }
 
-// torch multiplies through MKL, which keeps its best code for Intel's processors.
-inline bool has_fast_blas() {
-#ifdef __x86_64__
-  return __builtin_cpu_is("intel");
-#else
-  return false;
-#endif
-}
-
-// Calls that torch's kernel has won on a Sapphire Rapids Xeon.
+// Calls that torch's kernel has won on a Sapphire Rapids Xeon. Its float32 products are far slower on AMD's processors.
 inline bool torch_is_faster(const Problem& p) {
   const bool is_grouped = p.heads != p.kv_heads, is_narrow = p.key_size <= 64;
   if (p.has_few_keys()) return false;
   if (p.uses_unit()) return p.queries == 1 ? is_narrow && !is_grouped : !p.takes_groups() && p.queries <= 32;
-  return kLanes == 16 && has_fast_blas() && p.query.dtype == Dtype::kFloat32 && is_grouped && is_narrow && p.queries <= 42 &&
+  return kLanes == 16 && is_intel() && p.query.dtype == Dtype::kFloat32 && is_grouped && is_narrow && p.queries <= 42 &&
          4 * p.queries > p.key_size;
 }
 

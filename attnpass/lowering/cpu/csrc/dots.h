@@ -27,7 +27,7 @@ ATTNPASS_INLINE Vec sum_each(Vec* x) {
 
 // Adds `Vecs` vectors of features, from `d` on, to the sums of each key with each row. Two hold the even and the odd features.
 // The side that needs fewer registers stays in them.
-template <int Vecs, int Keys, int G, class Element>
+template <int Vecs, class Words, int Keys, int G, class Element>
 ATTNPASS_INLINE void add_features(Vec (&sums)[Keys][G], const float* rows, const Element* const (&keys)[Keys], int64_t d) {
   constexpr bool kHoldsKeys = Keys < G;
   auto row = [&](int n) __attribute__((always_inline)) { return in_register(load(rows + n * kLanes)); };
@@ -39,22 +39,23 @@ ATTNPASS_INLINE void add_features(Vec (&sums)[Keys][G], const float* rows, const
     each_widened<Vecs, (Vecs > 1)>(keys[j] + d, [&](int v, Vec features) __attribute__((always_inline)) {
       if constexpr (kHoldsKeys) held[v][j] = features;
       ATTNPASS_UNROLL
-      for (int r = 0; r < (kHoldsKeys ? 0 : G); ++r) sums[j][r] = plus_product(sums[j][r], held[v][r], features);
+      for (int r = 0; r < (kHoldsKeys ? 0 : G); ++r) sums[j][r] = Words::plus_times_in_place(sums[j][r], held[v][r], features);
     });
   }
   ATTNPASS_UNROLL
   for (int n = 0; n < (kHoldsKeys ? Vecs * G : 0); ++n) {
     const Vec x = row(n);
     ATTNPASS_UNROLL
-    for (int j = 0; j < Keys; ++j) sums[j][n % G] = plus_product(sums[j][n % G], x, held[n / G][j]);
+    for (int j = 0; j < Keys; ++j) sums[j][n % G] = Words::plus_times_in_place(sums[j][n % G], x, held[n / G][j]);
   }
 }
 
 // With the features across the lanes, keys of any type are widened in a register. Each score needs a sum of all lanes.
-template <int G, class Element>
-__attribute__((noinline)) void dots_by_feature(const float* rows, int64_t width, RowList keys, GroupScores to, Lookahead& ahead) {
+template <int G, class Element, class Words>
+__attribute__((noinline)) void dots_by_feature(const float* rows, int64_t width, RowList keys, GroupScores to, Words words,
+                                               Lookahead& ahead) {
   // One row of floats waits for memory, which is fastest when it is read in order.
-  constexpr int kKeys = kLanes / G, kAtOnce = G == 1 && sizeof(Element) == 4 ? 1 : kKeys;
+  constexpr int kKeys = kLanes / G, kAtOnce = G == 1 && sizeof(Element) == 4 && std::is_same_v<Words, Floats> ? 1 : kKeys;
   Lookahead::Cursor cursor = ahead.cursor;
   for (int group = 0; group < to.groups; ++group, rows += G * width) {
     for (int k = 0, end = to.ends[group]; k < end; k += kKeys) {
@@ -72,7 +73,7 @@ __attribute__((noinline)) void dots_by_feature(const float* rows, int64_t width,
           constexpr int kEach = Vecs > 1 && kCanSplit<Element> ? 2 : 1;
           ahead.after(Vecs * G * kAtOnce, cursor);
           ATTNPASS_UNROLL
-          for (int v = 0; v < Vecs; v += kEach) add_features<kEach>(sums, row + v * G * kLanes, key, d + v * kLanes);
+          for (int v = 0; v < Vecs; v += kEach) add_features<kEach, Words>(sums, row + v * G * kLanes, key, d + v * kLanes);
           d += Vecs * kLanes, row = opaque(row + Vecs * G * kLanes);
         };
         while (d + 4 * kLanes <= width) add.template operator()<4>();
@@ -83,7 +84,7 @@ __attribute__((noinline)) void dots_by_feature(const float* rows, int64_t width,
         ATTNPASS_UNROLL
         for (int n = 0; n < kAtOnce * G; ++n) totals[first * G + n] = sums[n / G][n % G];
       }
-      store(to.of(group) + k * G, sum_each<kLanes>(totals));
+      store(to.of(group) + k * G, words.finish(sum_each<kLanes>(totals)));
     }
   }
   ahead.cursor = cursor;
@@ -93,8 +94,9 @@ __attribute__((noinline)) void dots_by_feature(const float* rows, int64_t width,
 // Few lanes are then left to be summed.
 constexpr int kQuadFeatures = kLanes / 4;
 
+template <class Words>
 ATTNPASS_INLINE Vec repeated_run(const float* features) {
-  if constexpr (kQuadFeatures == 1) return splat(*features);
+  if constexpr (kQuadFeatures == 1) return Words::broadcast(features);
   typedef double Doubles __attribute__((vector_size(4 * kLanes)));
 #if defined(__AVX2__) && ATTNPASS_LANES == 8
   return (Vec)(Doubles)_mm256_set1_pd(load<double>(features));
@@ -108,9 +110,9 @@ ATTNPASS_INLINE Vec repeated_run(const float* features) {
 }
 
 // The scores of `Quads` groups, for the keys from `k` to `end`. Tiles of `Keys` go first, and smaller ones finish.
-template <int Quads, int Keys>
+template <int Quads, int Keys, class Words>
 ATTNPASS_INLINE void quad_tiles(const float* quads, int64_t width, RowList keys, int64_t k, int64_t end, float* to, int64_t stride,
-                                const Lookahead& ahead, Lookahead::Cursor& cursor) {
+                                Words words, const Lookahead& ahead, Lookahead::Cursor& cursor) {
   constexpr int kHeld = Quads == 3 && kRegisters == 16 ? 2 : Quads;  // compilers spill sums if no register is left over
   for (; k + Keys - kQuadFeatures < end; k = opaque(k + Keys)) {
     Vec sums[Quads][Keys];
@@ -130,10 +132,11 @@ ATTNPASS_INLINE void quad_tiles(const float* quads, int64_t width, RowList keys,
         for (int q = 0; q < kHeld; ++q) rows[q] = in_register(load(quad[q] + 4 * run));
         ATTNPASS_UNROLL
         for (int j = 0; j < Keys; ++j) {
-          const Vec features = in_register(repeated_run(key[j] + d + run));
+          const Vec features = in_register(repeated_run<Words>(key[j] + d + run));
           ATTNPASS_UNROLL
           for (int q = 0; q < Quads; ++q) {
-            sums[q][j] = q < kHeld ? plus_product(sums[q][j], rows[q], features) : plus_product(sums[q][j], features, quad[q] + 4 * run);
+            sums[q][j] = q < kHeld ? Words::plus_times_in_place(sums[q][j], rows[q], features)
+                                   : Words::plus_times_in_place(sums[q][j], features, quad[q] + 4 * run);
           }
         }
       }
@@ -148,29 +151,33 @@ ATTNPASS_INLINE void quad_tiles(const float* quads, int64_t width, RowList keys,
     for (int q = 0; q < Quads; ++q, scores = opaque(scores + stride)) {
       ATTNPASS_UNROLL
       for (int j = 0; j < Keys; j += kQuadFeatures) {
-        const Vec totals = sum_each<kQuadFeatures>(sums[q] + j);
+        const Vec totals = words.finish(sum_each<kQuadFeatures>(sums[q] + j));
         store(scores + 4 * j, mapped<kByKey>(totals, totals));
       }
     }
   }
-  if constexpr (Keys > kQuadFeatures) quad_tiles<Quads, Keys / 2>(quads, width, keys, k, end, to, stride, ahead, cursor);
+  if constexpr (Keys > kQuadFeatures) quad_tiles<Quads, Keys / 2>(quads, width, keys, k, end, to, stride, words, ahead, cursor);
 }
 
-template <int Quads>
+template <int Quads, class Words>
 __attribute__((noinline)) void quad_rows(const float* quads, int64_t width, RowList keys, const GroupScores& to, int first,
-                                         Lookahead& ahead) {
-  constexpr int kKeys = Quads == 1 ? 8 : kRegisters / 4;  // at least eight sums, to hide their latency
+                                         Words words, Lookahead& ahead) {
+  constexpr int kKeys = Quads == 1 || (Quads == 2 && kRegisters == 32) ? 8 : 4;  // at least eight sums, to hide their latency
   int end = 0;
   ATTNPASS_UNROLL
   for (int q = 0; q < Quads; ++q) end = std::max(end, to.ends[first + q]);
   Lookahead::Cursor cursor = ahead.cursor;
-  quad_tiles<Quads, kKeys>(quads + 4 * first * width, width, keys, 0, end, to.of(first), to.stride, ahead, cursor);
+  quad_tiles<Quads, kKeys>(quads + 4 * first * width, width, keys, 0, end, to.of(first), to.stride, words, ahead, cursor);
   ahead.cursor = cursor;
 }
 
-inline void dots_by_quad(const float* quads, int64_t width, RowList keys, const GroupScores& to, Lookahead& ahead) {
+template <class Words>
+void dots_by_quad(const float* quads, int64_t width, RowList keys, const GroupScores& to, Words words, Lookahead& ahead) {
   int first = 0;
-  auto take = [&]<int Quads>() { quad_rows<Quads>(quads, width, keys, to, first, ahead), first += Quads; };
+  auto take = [&]<int Quads>() { quad_rows<Quads>(quads, width, keys, to, first, words, ahead), first += Quads; };
+  if constexpr (kRegisters == 32) {
+    while (to.groups - first == 4 || to.groups - first > 5) take.template operator()<4>();
+  }
   while (to.groups - first == 2 || to.groups - first > 3) take.template operator()<2>();
   if (to.groups - first == 3) take.template operator()<3>();
   if (to.groups - first == 1) take.template operator()<1>();

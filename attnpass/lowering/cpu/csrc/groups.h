@@ -145,7 +145,7 @@ class RowSource {
 
  private:
   bool stays(Reading reading, int rows) const {
-    if (from_.dtype != Dtype::kFloat32 && (reading.as_floats || reading.strips > 8)) return false;
+    if (from_.dtype != Dtype::kFloat32 && (reading.as_floats || reading.strips > kRegisters / 2)) return false;
     return is_loadable_ && (reading.strips < 4 || rows <= fitting_);
   }
 
@@ -174,8 +174,6 @@ ATTNPASS_INLINE UintVec by_key(const void* numbers) {
 // Turns G vectors, each along one row, into as many that hold each `Run` neighbours of all rows in turn.
 template <int G, int Run = 1>
 ATTNPASS_INLINE void interleave(Vec (&x)[G]) {
-  constexpr auto kLow = [](int lane) { return lane / Run % 2 * kLanes + lane / Run / 2 * Run + lane % Run; };
-  constexpr auto kHigh = [](int lane) { return lane / Run % 2 * kLanes + lane / Run / 2 * Run + lane % Run + kLanes / 2; };
   if constexpr (G == 4 && 4 * Run == kLanes) {
     // A square of runs. Its first step stays within halves of a vector, which is cheaper.
     constexpr auto kEven = [](int lane) { return lane / Run % 2 ? kLanes + lane - Run : lane; };
@@ -189,9 +187,7 @@ ATTNPASS_INLINE void interleave(Vec (&x)[G]) {
     for (int round = 1; round < G; round *= 2) {
       Vec zipped[G];
       ATTNPASS_UNROLL
-      for (int i = 0; i < G / 2; ++i) {
-        zipped[2 * i] = mapped<kLow>(x[i], x[i + G / 2]), zipped[2 * i + 1] = mapped<kHigh>(x[i], x[i + G / 2]);
-      }
+      for (int i = 0; i < G / 2; ++i) rejoin<Run>(zipped[2 * i] = x[i], zipped[2 * i + 1] = x[i + G / 2]);
       ATTNPASS_UNROLL
       for (int i = 0; i < G; ++i) x[i] = zipped[i];
     }

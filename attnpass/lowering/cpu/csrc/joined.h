@@ -23,7 +23,8 @@ class JoinedRows {
     const Step step{head, walk.keys[0], walk.count};
     current_ = pairs_ + slot * kPairs * size_;
     if (std::exchange(steps_[slot], walk.adjacent() ? step : Step{}) == step && walk.adjacent()) return;
-    Pairs::join_rows(rows().data, walk.count, size_, by_feature_ ? spare_ : current_);
+    const Scalars from = rows();
+    Pairs::join_rows(from.data, from.row_stride, walk.count, size_, by_feature_ ? spare_ : current_);
     if (by_feature_) transpose(spare_, size_, current_, kPairs, ceil_div(walk.count, 2), size_);
   }
 

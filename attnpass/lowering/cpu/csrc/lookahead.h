@@ -34,14 +34,16 @@ class Lookahead {
     end_ = to;
   }
 
-  // Spreads the fetches over so many multiply-adds of vectors.
-  void start(uint32_t work) {
-    cursor = {pieces_, end_ == pieces_ ? kNever : 0};
-    if (end_ == pieces_) return;
+  // Spreads the fetches over about so many multiply-adds of vectors. Masks and padded tiles make that a guess, which
+  // is taken to be off by as much as the one before.
+  void start(float guess) {
+    const float work = guess * (guess_ > 0.f ? std::clamp(work_done() / guess_, 0.3f, 2.f) : 1.f);
+    guess_ = guess, cursor = {pieces_, end_ == pieces_ ? kNever : 0};
+    if (end_ == pieces_) return void(guess_ = 0.f);
     *end_ = end_[-1];
     // Both halves of the list are fetched together, since memory serves two streams faster than one.
     half_ = (end_ - pieces_ + 1) / 2, stop_ = pieces_ + half_;
-    price_ = std::max<uint32_t>(2 * work / uint32_t(end_ - pieces_), 1);
+    price_ = std::clamp(2 * work / (end_ - pieces_), 1.f, 1e9f);
   }
 
   ATTNPASS_INLINE void after(int work, Cursor& at) const {
@@ -57,6 +59,10 @@ class Lookahead {
  private:
   static constexpr int64_t kPiece = 128, kMostPieces = 2048, kNever = int64_t{1} << 62;
 
+  int64_t work_done() const {
+    return (cursor.next == stop_ ? (half_ - 1) * price_ + kNever : (cursor.next - pieces_) * price_) - cursor.credit;
+  }
+
   // Two pieces `second` apart, and again after each `step`.
   static ATTNPASS_INLINE void write_pairs(intptr_t* to, intptr_t first, int64_t second, int64_t step, int64_t count) {
     typedef intptr_t Four __attribute__((vector_size(4 * sizeof(intptr_t))));
@@ -67,6 +73,7 @@ class Lookahead {
   intptr_t pieces_[kMostPieces + 4], *end_ = pieces_;
   const intptr_t* stop_ = pieces_;
   int64_t price_ = 1, half_ = 0;
+  float guess_ = 0.f;
 };
 
 }  // namespace attnpass

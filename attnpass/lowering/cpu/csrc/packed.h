@@ -15,11 +15,11 @@ namespace attnpass {
 class PackedRows {
  public:
   // Copies are `spread` if they will be read down their columns.
-  PackedRows(const Strided& from, int64_t keys, int64_t size, bool spread)
-      : from_(from), size_(size), in_place_(from.has_float_rows() && from.row_stride == size),
+  PackedRows(const Problem& p, const Strided& from, int64_t size, bool spread)
+      : from_(from), size_(size), in_place_(from.has_float_rows() && (from.row_stride == size || is_read_seldom(p, from))),
         pitch_(spread && !in_place_ && size > 64 ? pitch_for(size) : size),
-        slots_(in_place_ ? 0 : std::min<int64_t>(std::bit_ceil<uint64_t>(keys), kMostSlots)), held_(slots_, -1),
-        rows_(std::min(slots_, keys) * pitch_), scattered_(std::min<int64_t>(kStep, keys) * pitch_) {}
+        slots_(in_place_ ? 0 : std::min<int64_t>(std::bit_ceil<uint64_t>(p.keys), kMostSlots)), held_(slots_, -1),
+        rows_(std::min(slots_, p.keys) * pitch_), scattered_(std::min<int64_t>(kStep, p.keys) * pitch_) {}
 
   void turn_to(int64_t b, int64_t kv_head) {
     const int64_t head = from_.offset(b, kv_head, 0);
@@ -31,7 +31,7 @@ class PackedRows {
     const int32_t first = walk.keys[0];
     if (walk.adjacent() && (in_place_ || slot(first) + walk.count <= slots_)) {
       if (!in_place_) hold(first, walk.count);
-      return {row(first), pitch_, 1};
+      return {row(first), in_place_ ? from_.row_stride : pitch_, 1};
     }
     for (int k = 0; k < walk.count; ++k) std::copy_n(row(walk.keys[k]), size_, scattered_ + k * pitch_);
     return {scattered_, pitch_, 1};
@@ -40,6 +40,11 @@ class PackedRows {
  private:
   // Bounds each thread's memory. Longer heads wrap around, which still serves a sliding window.
   static constexpr int64_t kMostSlots = 8192;
+
+  // Too seldom to pay for a copy, by wide panels. Rows that lie whole pages apart share a few sets of the cache.
+  static bool is_read_seldom(const Problem& p, const Strided& from) {
+    return kPanel > 16 && !p.matrix_unit && p.blocks() * p.heads <= (from.row_stride % 1024 ? 6 : 1) * p.kv_heads;
+  }
 
   int64_t slot(int32_t key) const { return key & (slots_ - 1); }
 
@@ -61,7 +66,7 @@ class PackedRows {
   }
 
   ATTNPASS_INLINE const float* row(int32_t key) {
-    if (in_place_) return from_.floats(head_ + key * size_);
+    if (in_place_) return from_.floats(head_ + key * from_.row_stride);
     float* packed = rows_ + slot(key) * pitch_;
     if (held_[slot(key)] != key) {
       from_.prefetch(head_ + (key + 16) * from_.row_stride, size_);

@@ -28,11 +28,13 @@ class ResultMemory : public c10::Allocator {
 
  private:
   static constexpr size_t kHugePage = 2 << 20, kMostBytesKept = 512 << 20;
+  static constexpr size_t kMostBytesHeld = 64 << 20;  // as much as glibc's malloc may hold back
 
   // Lies just before its data, which starts on a huge page.
   struct Block {
     void* mapping;
     size_t bytes;
+    bool is_offered = false;
 
     void* data() { return this + 1; }
   };
@@ -53,7 +55,7 @@ class ResultMemory : public c10::Allocator {
   static Block* take(size_t bytes) {
     for (std::atomic<Block*>& slot : kept_) {
       Block* const block = slot.exchange(nullptr);
-      if (block && block->bytes >= bytes && block->bytes <= bytes + bytes / 4) return block;
+      if (block && block->bytes >= bytes && block->bytes <= bytes + bytes / 4) return block->is_offered = false, block;
       unmap(slot.exchange(block));
     }
     Block* const block = map(bytes);
@@ -63,19 +65,25 @@ class ResultMemory : public c10::Allocator {
     return block;
   }
 
-  // The system may take the pages of a kept block whenever it is short of memory.
+  // The system may then take the pages whenever it is short of memory. That interrupts all threads, so the newest are held.
+  static bool offer(Block* block) {
+    return std::exchange(block->is_offered, true) || !madvise(block->data(), block->bytes / kHugePage * kHugePage, MADV_FREE);
+  }
+
   static void give_back(void* data) {
     c10::profiledCPUMemoryReporter().Delete(data);
     Block* block = static_cast<Block*>(data) - 1;
-    if (block->bytes > kMostBytesKept || madvise(data, block->bytes / kHugePage * kHugePage, MADV_FREE)) return unmap(block);
+    if (block->bytes > kMostBytesKept) return unmap(block);
     for (std::atomic<Block*>& slot : kept_) {
       if (block) block = slot.exchange(block);
     }
     unmap(block);
     size_t total = 0;
     for (std::atomic<Block*>& slot : kept_) {
-      block = slot.exchange(nullptr);
-      unmap(block && (total += block->bytes) > kMostBytesKept ? block : slot.exchange(block));
+      if (!(block = slot.exchange(nullptr))) continue;
+      total += block->bytes;
+      const bool stays = total <= kMostBytesHeld || (total <= kMostBytesKept && offer(block));
+      unmap(stays ? slot.exchange(block) : block);
     }
   }
 

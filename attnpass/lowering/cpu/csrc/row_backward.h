@@ -11,8 +11,8 @@ class RowBackward : RowScores {
   RowBackward(const Problem& p, BackwardState& state)
       : RowScores(p, state.ahead, true),
         grad_(state.grad), facts_(state.facts), key_sums_(state.key_sums), value_sums_(state.value_sums),
-        grad_out_rows_(grad_.out, p.value_size, kMostRows), grad_outs_(p.value_size), grad_queries_(p.key_size),
-        grad_buffer_(kScoreFloats), slopes_(p.softcap ? kScoreFloats : 0) {}
+        grad_out_rows_(grad_.out, p.value_size, kMostRows), grad_outs_(grad_.out, p.value, p.value_size),
+        grad_queries_(p.key_size), grad_buffer_(kScoreFloats), slopes_(p.softcap ? kScoreFloats : 0) {}
 
   void run(const Rows& rows, const Rows& next, const Owned& owned) {
     with_group_size(rows.count(), [&]<int G>() { run<G>(rows, next, owned); });

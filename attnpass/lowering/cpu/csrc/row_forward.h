@@ -7,7 +7,8 @@ namespace attnpass {
 
 class RowForward : RowScores {
  public:
-  RowForward(const Problem& p, Upcoming& ahead) : RowScores(p, ahead, !is_stream(p) && !p.has_few_keys()), totals(p.value_size) {}
+  RowForward(const Problem& p, Upcoming& ahead)
+      : RowScores(p, ahead, !is_stream(p) && !p.has_few_keys()), totals(p.value_size, rounds_weights(p)) {}
 
   // Leaves each row's state, and its weighted sum of V. A single step of all the keys divides that, and writes it.
   void attend(Mode mode, const Rows& rows, const Rows& next, KeyShare share, RowStates& states) {
@@ -18,6 +19,11 @@ class RowForward : RowScores {
   bool hid_keys = false;  // some row gave a weight of zero to a key that it does not see
 
  private:
+  // Only where the sums are rough anyway. Dropout's gain would spoil the rounding.
+  static bool rounds_weights(const Problem& p) {
+    return Pairs::suit_groups() && p.has_pairs() && p.has_rough_sums && p.out.dtype == Dtype::kBFloat16 && !p.dropout && !p.has_few_keys();
+  }
+
   template <int G>
   void attend(Mode mode, const Rows& rows, const Rows& next, KeyShare share, RowStates& states) {
     start<G>(rows, next, {});
@@ -39,7 +45,7 @@ class RowForward : RowScores {
         float* const scores = scores_.of(group);
         for (int i = 0; i < scores_.length<G>(group); i += kLanes) store(scores + i, load(scores + i) * factor(i));
       }
-      const RowList values = value_rows_.take(rows.b, kv_head_, keys, {keys.count <= kFewTerms, groups_});
+      const RowList values = value_rows_.take(rows.b, kv_head_, keys, {keys.count <= kFewTerms, totals.takes_pairs(rows.count()) ? 0 : groups_});
       is_whole ? totals.write_at_once(scores_, rows, values, p_.out, ahead_) : totals.add(scores_, carry_, rows, values, ahead_);
     }
     for (int group = 0; group < groups_; ++group) {

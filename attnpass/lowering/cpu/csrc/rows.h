@@ -18,8 +18,8 @@ class RowScores {
 
   RowScores(const Problem& p, Upcoming& ahead, bool looks_ahead)
       : p_(p), longest_step_(step_for(p)), looks_ahead_(looks_ahead), query_rows_(p.query, p.key_size, kMostRows),
-        key_rows_(p.key, p.key_size, longest_step_), value_rows_(p.value, p.value_size, longest_step_), queries_(p.key_size),
-        buffer_(kScoreFloats), ahead_(ahead), bias_(p) {}
+        key_rows_(p.key, p.key_size, longest_step_), value_rows_(p.value, p.value_size, longest_step_),
+        queries_(p.query, p.key, p.key_size), buffer_(kScoreFloats), ahead_(ahead), bias_(p) {}
 
   // One row of float32 on adjacent keys is a plain stream, which the processor fetches best by itself.
   static bool is_stream(const Problem& p) {
@@ -69,10 +69,10 @@ class RowScores {
     const int filling = groups_ * G - rows_.count();
     if (looks_ahead_) look_ahead(walk.upcoming(), G * std::accumulate(ends_, ends_ + groups_, 0) - filling * ends_[groups_ - 1] / 2);
     // Only quads sum a copy in the same order as the keys themselves, and backward must get forward's very scores.
-    const RowList keys = key_rows_.take(rows_.b, kv_head_, walk, {false, in_quads_ ? strips : 0});
+    const RowList keys = key_rows_.take(rows_.b, kv_head_, walk, {false, in_quads_ && !queries_.paired() ? strips : 0});
     queries_.dots<G>(keys, scores_, ahead_);
     for (int i = 0; p_.softcap && i < scores_.size(); i += kLanes) store(buffer_ + i, capped(p_, load(buffer_ + i)));
-    return keys;
+    return queries_.paired() && strips > 1 ? key_rows_.take(rows_.b, kv_head_, walk, {false, strips}) : keys;
   }
 
   // Which of a vector's scores the mask shows.

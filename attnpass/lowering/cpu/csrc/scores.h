@@ -35,10 +35,10 @@ struct Problem {
     return queries <= 32 || (queries < kBlock && round_up(queries, kPanel) - queries >= kPanel / 4);
   }
 
-  // The last of a block's queries go in groups too, if they would leave half of a panel empty.
+  // The last of a block's queries go in groups too, if they would leave much of a panel empty.
   int in_tail(int count) const {
     const int rest = count % kPanel;
-    return rest <= (uses_unit() ? 8 : kPanel / 2) ? rest : 0;
+    return rest <= (uses_unit() ? 8 : has_pairs() ? kPanel / 2 : kPanel * 5 / 32 * 4) ? rest : 0;
   }
 
   // Pairs round the weights, which needs an output or scores that eager rounds as well.

@@ -38,6 +38,14 @@ constexpr int kRegisters = 16;
 constexpr float kInf = std::numeric_limits<float>::infinity();
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 
+inline bool is_intel() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Flags __attribute__((vector_size(4 * kLanes)));  // all ones or zero in each lane
 typedef uint32_t UintVec __attribute__((vector_size(4 * kLanes)));

@@ -23,6 +23,11 @@ struct OverKeys {
   float kept(int tile, int i) const { return carry ? carry[tile * kLanes + i] : 1.f; }
 };
 
+// The same for rows of bfloat16, with the weights of each two keys joined into a pair.
+struct OverPairedKeys : OverKeys<4> {
+  int64_t to_next_four() const { return place(0, 2); }
+};
+
 // A sum over the rows, in groups of four, for each key.
 struct OverRows {
   static constexpr int kTile = 4;
@@ -42,7 +47,7 @@ template <int Vecs, class Element, class Over>
 __attribute__((noinline)) void sum_columns(const Over over, RowList from, int64_t first, int64_t end, RowList to, bool adds,
                                            Lookahead& ahead) {
   constexpr int R = Over::kTile;
-  constexpr bool kSplits = kCanSplit<Element> && Vecs > 1;
+  constexpr bool kSplits = kCanSplit<Element> && Vecs > 1, kPaired = std::is_same_v<Over, OverPairedKeys>;
   Lookahead::Cursor cursor = ahead.cursor;
   for (int64_t tile = 0, tiles = over.tiles(); tile < tiles; ++tile, to.starts += R) {
     char* const* const last = from.starts + over.terms(tile);
@@ -61,16 +66,31 @@ __attribute__((noinline)) void sum_columns(const Over over, RowList from, int64_
           for (int i = 0; i < R; ++i) sums[i][v] = plus_product(sums[i][v], weight[i], features);
         });
       };
+      auto add_pair = [&](int pair, bool has_second) __attribute__((always_inline)) {
+        auto row = [&](int term) { return opaque(reinterpret_cast<const Element*>(rows[2 * pair + term]) + d); };
+        Vec weight[R], features[Vecs];
+        ATTNPASS_UNROLL
+        for (int i = 0; i < R; ++i) weight[i] = in_register(Pairs::broadcast(weights + over.place(i, pair)));
+        const Element *const first = row(0), *const second = row(has_second);
+        ATTNPASS_UNROLL
+        for (int v = 0; kSplits && v < Vecs; v += 2) {
+          Pairs::zip(load(first + v * kLanes), has_second ? load(second + v * kLanes) : Vec{}, features + v);
+        }
+        if (!kSplits) features[0] = Pairs::truncated(widen(first), has_second ? widen(second) : Vec{});
+        ATTNPASS_UNROLL
+        for (int n = 0; n < Vecs * R; ++n) sums[n % R][n / R] =
+            Pairs::plus_times_in_place(sums[n % R][n / R], weight[n % R], features[n / R]);
+      };
       for (; rows + 4 <= last; rows = opaque(rows + 4), weights += over.to_next_four()) {
-        ahead.after(4 * R * Vecs, cursor);
-        add(0), add(1), add(2), add(3);
+        ahead.after(4 * R * Vecs >> kPaired, cursor);
+        kPaired ? (add_pair(0, true), add_pair(1, true)) : (add(0), add(1), add(2), add(3));
       }
-      ahead.after((last - rows) * R * Vecs, cursor);
-      for (; rows != last; rows = opaque(rows + 1), weights += over.place(0, 1)) add(0);
+      ahead.after((last - rows) * R * Vecs >> kPaired, cursor);
+      for (; rows < last; rows = opaque(rows + 1 + kPaired), weights += over.place(0, 1)) kPaired ? add_pair(0, rows + 1 < last) : add(0);
       ATTNPASS_UNROLL
       for (int i = 0; i < R; ++i) {
         ATTNPASS_UNROLL
-        for (int v = 0; kSplits && v < Vecs; v += 2) rejoin(sums[i][v], sums[i][v + 1]);
+        for (int v = 0; kSplits && v < Vecs; v += 2) rejoin<kPaired ? 4 : 1>(sums[i][v], sums[i][v + 1]);
       }
       auto finish = [&]<bool Adds, class Result>(Result) __attribute__((always_inline)) {
         ATTNPASS_UNROLL

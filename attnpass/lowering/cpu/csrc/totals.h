@@ -7,7 +7,11 @@ namespace attnpass {
 
 class RowTotals {
  public:
-  explicit RowTotals(int64_t size) : size_(size), width_(round_up(size, kLanes)), totals_(kMostRows * width_) {}
+  // If it `rounds`, weights of bfloat16 rows become pairs in place.
+  explicit RowTotals(int64_t size, bool rounds = false)
+      : size_(size), width_(round_up(size, kLanes)), rounds_(rounds), totals_(kMostRows * width_) {}
+
+  bool takes_pairs(int rows) const { return Pairs::kUsed && rounds_ && rows > 2; }
 
   void clear() { state_ = kEmpty; }
   bool is_empty() const { return state_ == kEmpty; }
@@ -48,6 +52,12 @@ class RowTotals {
  private:
   // A last group that is not full has a tile of its own, if that spares more than the call takes.
   void sum(const GroupScores& weights, const float* carry, int rows, RowList from, RowList to, Lookahead& ahead) const {
+    if constexpr (Pairs::kUsed) {
+      if (takes_pairs(rows) && from.dtype == Dtype::kBFloat16) {
+        round_to_pairs(weights);
+        return typed_sums<c10::BFloat16>(OverPairedKeys{{weights, carry, 4}}, from, width_, to, !is_empty(), ahead);
+      }
+    }
     auto take = [&]<int R>(int first, int count) {
       const OverKeys<R> over{
           {weights.of(first), count, weights.stride, weights.ends + first}, carry ? carry + first * kLanes : nullptr, group_size(rows)};
@@ -64,7 +74,18 @@ class RowTotals {
     if (rows % 4 == 1) take.template operator()<1>(rows / 4, 1);
   }
 
+  static void round_to_pairs(const GroupScores& weights) {
+    for (int group = 0; group < weights.groups; ++group) {
+      float* const x = weights.of(group);
+      for (int64_t i = 0, length = weights.length<4>(group); i < length; i += 2 * kLanes) {
+        Vec even = load(x + i), odd = i + kLanes < length ? load(x + i + kLanes) : Vec{};
+        split<4>(even, odd), store(x + i / 2, Pairs::rounded(even, odd));
+      }
+    }
+  }
+
   const int64_t size_, width_;
+  const bool rounds_;
   Scratch totals_;
   RowStarts starts_;
   enum { kEmpty, kHeld, kWritten } state_ = kEmpty;

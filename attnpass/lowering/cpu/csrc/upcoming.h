@@ -36,9 +36,7 @@ class Upcoming : public Lookahead {
   void add_bias(const Rows& rows, int64_t first, int64_t count) { add_rows(rows, p_.bias, first, std::min(count, p_.keys - first)); }
 
   // Groups fetch during their exponentials too.
-  void spread_over(int64_t scores, bool in_groups = true) {
-    start(std::min(scores * (work_ + float(in_groups * kExpWork) / kLanes), 1e9f));
-  }
+  void spread_over(int64_t scores, bool in_groups = true) { start(scores * (work_ + float(in_groups * kExpWork) / kLanes)); }
 
   // While the items of some heads meet their few keys.
   void after_span(const Rows& rows, const Rows& next) {
