@@ -124,7 +124,7 @@ def test_pairs_that_look_like_subnormals_or_nans_are_copied_unchanged(dtype, fla
 
 @pytest.mark.parametrize("size", [32, 80, 128])
 @pytest.mark.parametrize(("group", "queries"), [(1, 1), (2, 1), (3, 1), (8, 1), (1, 7), (3, 6), (1, 32), (2, 77)])
-@pytest.mark.parametrize("keys", [41, 42, 43, 44, 1001])
+@pytest.mark.parametrize("keys", [9, 42, 43, 44, 1001])
 def test_bfloat16_inference_on_few_queries_is_as_accurate_as_sdpa(size, group, queries, keys):
     """Where it pairs the keys, the last one may have no partner."""
     q, k, v = (torch.randn(2, *x, size).bfloat16() for x in ((2 * group, queries), (2, keys), (2, keys)))

@@ -59,8 +59,13 @@ struct Pairs {
   static ATTNPASS_INLINE Vec ones() { return (Vec)(UintVec{} + opaque(0x3f803f80u)); }
   static ATTNPASS_INLINE Vec truncated(Vec first, Vec second) { return (Vec)((UintVec)first >> 16 | ((UintVec)second & kHigh)); }
   static ATTNPASS_INLINE Vec rounded(Vec first, Vec second) {
+#if defined(__AVX512BF16__) && ATTNPASS_LANES == 16
+    const UintVec in_turn = lane_numbers() * 0x10001u + (kLanes << 16);
+    return (Vec)_mm512_permutexvar_epi16((__m512i)in_turn, (__m512i)_mm512_cvtne2ps_pbh(second, first));
+#else
     auto raised = [](Vec x) { return x == x ? (Vec)((UintVec)x + 0x8000u) : x; };  // a NaN could wrap around
     return truncated(raised(first), raised(second));
+#endif
   }
 
   // Joins two vectors of bfloat16 numbers into two of pairs, which take turns to hold four neighbours.

@@ -74,6 +74,12 @@ ATTNPASS_INLINE void narrow_all(Element* to, const Vec (&x)[Count]) {
     }
     return;
   }
+#elif defined(__AVX512BF16__) && ATTNPASS_LANES == 16
+  if constexpr (std::is_same_v<Element, c10::BFloat16> && Count % 2 == 0) {
+    ATTNPASS_UNROLL
+    for (int v = 0; v < Count; v += 2) store(to + v * kLanes, _mm512_cvtne2ps_pbh(x[v + 1], x[v]));
+    return;
+  }
 #endif
   ATTNPASS_UNROLL
   for (int v = 0; v < Count; ++v) narrow(to + v * kLanes, x[v]);

@@ -19,7 +19,7 @@ struct KeyShare {
   bool has(int64_t key) const { return count == 1 || key / kRun % count == index; }
 };
 
-// The last two tiles that a thread evaluated. A short sequence has but one, and a cache one at each end, which all heads may share.
+// The last tiles that a thread evaluated. A short sequence has few, and a cache one at each end, which all heads may share.
 class RecentTiles {
  public:
   struct Entry {
@@ -32,8 +32,7 @@ class RecentTiles {
 
   const Entry& of(const Problem& p, Mode mode, int64_t b, int64_t h, int64_t block, int64_t tile, Word rows) {
     const uint8_t* const state = p.plan.tiles(b, h, block) + tile;
-    newest_ ^= entries_[newest_].state != state;
-    Entry& entry = entries_[newest_];
+    Entry& entry = entries_[(2 * block + tile) % std::size(entries_)];
     const bool is_known = entry.state == state && entry.mode == mode;
     if (is_known && entry.rows == rows) return entry;
     const int count = std::min<int64_t>(kBlock, p.keys - tile * kBlock);
@@ -46,8 +45,7 @@ class RecentTiles {
   }
 
  private:
-  Entry entries_[2];
-  int newest_ = 0;
+  Entry entries_[16];
 };
 
 struct Extent {

@@ -21,7 +21,7 @@ class RowForward : RowScores {
  private:
   // Only where the sums are rough anyway. Dropout's gain would spoil the rounding.
   static bool rounds_weights(const Problem& p) {
-    return Pairs::suit_groups() && p.has_pairs() && p.has_rough_sums && p.out.dtype == Dtype::kBFloat16 && !p.dropout && !p.has_few_keys();
+    return Pairs::suit_groups() && p.has_pairs() && p.has_rough_sums && p.out.dtype == Dtype::kBFloat16 && !p.dropout && p.keys > 8;
   }
 
   template <int G>
