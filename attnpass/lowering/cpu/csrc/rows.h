@@ -21,10 +21,11 @@ class RowScores {
         key_rows_(p.key, p.key_size, longest_step_), value_rows_(p.value, p.value_size, longest_step_),
         queries_(p.query, p.key, p.key_size), buffer_(kScoreFloats), ahead_(ahead), bias_(p) {}
 
-  // One row of float32 on adjacent keys is a plain stream, which the processor fetches best by itself.
+  // One row of float32 on adjacent keys is a plain stream, which the processor fetches best by itself. Short keys
+  // leave it too long a pause for the softmax.
   static bool is_stream(const Problem& p) {
     return p.queries == 1 && p.heads == p.kv_heads && p.keys > 2 * kStep && p.key.has_float_rows() && p.key.row_stride == p.key_size &&
-           p.value.row_stride == p.value_size;
+           p.value.row_stride == p.value_size && p.key_size > 2 * kLanes;
   }
 
   // A step's rows should stay in the nearest caches while all queries pass over them.
