@@ -143,6 +143,14 @@ def test_bfloat16_inference_on_few_queries_is_as_accurate_as_sdpa(size, group, q
     assert not ours().isnan().any()
 
 
+@pytest.mark.parametrize(("group", "queries"), [(1, 1), (4, 1), (1, 20), (1, 64)])
+def test_equal_weights_give_a_constant_back_exactly(group, queries):
+    q, kv = torch.zeros(2, 2 * group, queries, 64).bfloat16(), torch.full((2, 2, 220, 64), 3.5).bfloat16()
+    for keys in range(1, 220):
+        problem = q, kv[:, :, :keys], kv[:, :, :keys], None, None, None, None, 0.125, 0.0, None, 0.0
+        assert ops.attend(*problem, Flag.MERGED_STATISTICS.value)[0].eq(3.5).all(), keys
+
+
 def test_only_inference_gives_sdpa_rough_sums():
     q, k, v = torch.randn(3, 1, 2, 128, 16).bfloat16()
     problem = q, k, v, None, None, None, None, 0.3, 0.0, None, 0.0, int(Flag.MATRIX_UNIT | Flag.MERGED_STATISTICS)

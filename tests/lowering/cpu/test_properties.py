@@ -204,6 +204,18 @@ def test_outputs_and_gradients_equal_brute_force(kernel, seeds, kind):
         assert_near((*got, *got_grads), (*want, *want_grads), case, tensors, seed)
 
 
+@pytest.mark.parametrize("paired", [False, True])
+def test_inference_for_sdpa_equals_brute_force(paired):
+    for seed in range(150):
+        case, tensors = random_case(seed, paired, short=seed % 3 > 0)
+        plan = case._plan(ops.plan, tensors[0], tensors[1], tensors[3])
+        numbers = case.scale, case.softcap, case.fill, 0.0, case.flags | Flag.MERGED_STATISTICS.value
+        with torch.no_grad():
+            assert_near(
+                ops.attend(*tensors, plan, None, *numbers)[:1], case.reference(*tensors)[:1], case, tensors, seed
+            )
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 @pytest.mark.parametrize(("queries", "keys", "group"), [(100, 100, 1), (23, 23, 1), (7, 7, 3), (2, 2, 1), (6, 900, 2)])

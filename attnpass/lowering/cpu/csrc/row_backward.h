@@ -38,7 +38,7 @@ class RowBackward : RowScores {
       grad_outs_.dots<G>(value_rows_.take(rows.b, kv_head_, walk, {}), grads, ahead_);
       through_softmax<G>(walk, mode, is_whole);
       if (is_whole && grad_queries_.can_skip_totals()) {
-        grad_queries_.write_at_once(grads, rows, keys, owned.grad_query, ahead_);
+        grad_queries_.write_at_once(grads, nullptr, rows, keys, owned.grad_query, ahead_);
       } else {
         grad_queries_.add(grads, nullptr, rows, keys, ahead_);
       }

@@ -39,14 +39,16 @@ class RowForward : RowScores {
       mask_scores<G>(keys, mode);
       hid_keys |= hides_;
       const bool is_whole = totals.is_empty() && is_last_step_ && share.count == 1 && totals.can_skip_totals();
-      weigh<G>(has_sinks || !totals.is_empty(), is_whole);
+      const bool has_few_terms = keys.count <= kFewTerms, in_pairs = !has_few_terms && totals.takes_pairs(rows.count());
+      weigh<G>(has_sinks || !totals.is_empty(), is_whole, in_pairs);
       for (int group = 0; p_.dropout && group < groups_; ++group) {
         const auto factor = dropout_in<G>(keys, group);
         float* const scores = scores_.of(group);
         for (int i = 0; i < scores_.length<G>(group); i += kLanes) store(scores + i, load(scores + i) * factor(i));
       }
-      const RowList values = value_rows_.take(rows.b, kv_head_, keys, {keys.count <= kFewTerms, totals.takes_pairs(rows.count()) ? 0 : groups_});
-      is_whole ? totals.write_at_once(scores_, rows, values, p_.out, ahead_) : totals.add(scores_, carry_, rows, values, ahead_);
+      const RowList values = value_rows_.take(rows.b, kv_head_, keys, {has_few_terms, in_pairs ? 0 : groups_});
+      is_whole ? totals.write_at_once(scores_, in_pairs ? carry_ : nullptr, rows, values, p_.out, ahead_)
+               : totals.add(scores_, carry_, rows, values, ahead_);
     }
     for (int group = 0; group < groups_; ++group) {
       store(states.max + group * G, max_[group]), store(states.sum + group * G, folded<G>(sum_[group], std::plus{}));
@@ -56,7 +58,7 @@ class RowForward : RowScores {
   // Turns the scores into weights. If `continues`, carry_ gets the factors by which earlier sums shrink.
   // Each loop takes all groups, so that the processor can overlap their long chains.
   template <int G>
-  __attribute__((noinline)) void weigh(bool continues, bool divides) {
+  __attribute__((noinline)) void weigh(bool continues, bool divides, bool in_pairs) {
     const GroupScores all = scores_;
     for (int group = 0; group < all.groups; ++group) {
       const float* const scores = all.of(group);
@@ -74,7 +76,9 @@ class RowForward : RowScores {
     for (int group = 0; divides && group < all.groups; ++group) {
       float* const weights = all.of(group);
       const Vec factor = inverse_of_sum(folded<G>(sum_[group], std::plus{}));
-      each_vector(all.length<G>(group), [&](int64_t i) { store(weights + i, load(weights + i) * factor); });
+      // Equal weights are exact until they are divided, and would then all be rounded the same way.
+      if (in_pairs) store(carry_ + group * kLanes, factor);
+      if (!in_pairs) each_vector(all.length<G>(group), [&](int64_t i) { store(weights + i, load(weights + i) * factor); });
     }
   }
 

@@ -24,6 +24,7 @@ struct OverKeys {
 };
 
 // The same for rows of bfloat16, with the weights of each two keys joined into a pair.
+// Where nothing is added to, `carry` scales the new sums.
 struct OverPairedKeys : OverKeys<4> {
   int64_t to_next_four() const { return place(0, 2); }
 };
@@ -96,9 +97,11 @@ __attribute__((noinline)) void sum_columns(const Over over, RowList from, int64_
         ATTNPASS_UNROLL
         for (int i = 0; i < R; ++i) {
           Result* const row = opaque(to.at<Result>(i) + d);
-          const float kept = Adds ? over.kept(tile, i) : 0.f;
+          const float kept = Adds || kPaired ? over.kept(tile, i) : 0.f;
           ATTNPASS_UNROLL
           for (int v = 0; Adds && v < Vecs; ++v) sums[i][v] += widen(row + v * kLanes) * kept;
+          ATTNPASS_UNROLL
+          for (int v = 0; kPaired && !Adds && v < Vecs; ++v) sums[i][v] *= kept;
           narrow_all(row, sums[i]);
         }
       };

@@ -20,18 +20,19 @@ class RowTotals {
 
   void add(const GroupScores& weights, const float* carry, const Rows& rows, RowList from, Lookahead& ahead) {
     if (is_empty()) starts_.of(totals_, width_, round_up(rows.count(), 4));
-    sum(weights, carry, rows.count(), from, starts_.list(Dtype::kFloat32), ahead), state_ = kHeld;
+    sum(weights, is_empty() ? nullptr : carry, rows.count(), from, starts_.list(Dtype::kFloat32), ahead), state_ = kHeld;
   }
 
-  // For a first step that is also the last.
-  void write_at_once(const GroupScores& weights, const Rows& rows, RowList from, const Strided& to, Lookahead& ahead) {
+  // For a first step that is also the last. Only pairs take `factors`, which are laid out as a carry.
+  void write_at_once(const GroupScores& weights, const float* factors, const Rows& rows, RowList from, const Strided& to,
+                     Lookahead& ahead) {
     const RowList results = starts_.of(to, rows, totals_);
     const int terms = weights.ends[0], size = group_size(rows.count());
     if (terms && terms <= kFewTerms && from.dtype == Dtype::kFloat32 &&
         std::count(weights.ends, weights.ends + weights.groups, terms) == weights.groups) {
       sums_of_few(terms, {weights.data, 1, weights.stride, size, 4 * size}, rows.count(), from, width_, results, false, ahead);
     } else {
-      sum(weights, nullptr, rows.count(), from, results, ahead);
+      sum(weights, factors, rows.count(), from, results, ahead);
     }
     state_ = kWritten;
   }
