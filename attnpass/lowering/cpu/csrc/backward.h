@@ -202,9 +202,9 @@ class Backward {
 
  private:
   void run(Rows rows, const Rows& next, const Owned& owned) {
-    if (p_.takes_groups()) return groups_.run(rows, next, owned);
-    if (const int tail = p_.in_tail(rows.queries)) groups_.run(rows.last(tail), rows.last(1), owned), rows.queries -= tail;
-    if (!rows.queries) return;
+    const int tail = p_.in_tail(rows.queries);
+    if (p_.takes_groups() || tail == rows.queries) return groups_.run(rows, next, owned);
+    if (tail) groups_.run(rows.last(tail), rows.last(1), owned), rows.queries -= tail;
     if (!panels_) panels_.emplace(p_, state_);
     panels_->run(rows, next, owned);
   }

@@ -74,9 +74,9 @@ class Forward {
   // `next` is the task that is likely to follow.
   void run(Rows rows, const Rows& next) {
     if (p_.has_few_keys()) return run_span(rows, next);
-    if (takes_groups_) return run_groups(rows, next);
-    if (const int tail = p_.in_tail(rows.queries)) run_groups(rows.last(tail), rows.last(1)), rows.queries -= tail;
-    if (!rows.queries) return;
+    const int tail = p_.in_tail(rows.queries);
+    if (takes_groups_ || tail == rows.queries) return run_groups(rows, next);
+    if (tail) run_groups(rows.last(tail), rows.last(1)), rows.queries -= tail;
     if (!panels_) panels_.emplace(p_, ahead_);
     panels_->attend(Mode::kVisible, rows, next, states_);
     settle(rows, [&] { panels_->attend(Mode::kAsWritten, rows, next, states_); }, [&](const float* factors) {
