@@ -18,7 +18,10 @@ class BlockForward : QueryBlock {
     const int64_t size = p_.value_size;
     start(rows, next);
     states.start(p_, rows);
+    const int64_t head = b_ * p_.kv_heads + p_.kv_head(h_);
+    const bool is_new_head = std::exchange(head_, head) != head;
     for (KeyWalk walk = this->walk(mode); walk.next();) {
+      if (is_new_head) ahead_.after_new_step(rows, next, walk);
       const Scalars keys = keys_.of(walk), values = summed_rows(values_, walk);
       for (int panel = 0; panel < panels_; ++panel) {
         const Span span = span_of(walk, mode, panel);
@@ -58,6 +61,7 @@ class BlockForward : QueryBlock {
   }
 
   Scratch totals_;
+  int64_t head_ = -1;
 };
 
 class Forward {

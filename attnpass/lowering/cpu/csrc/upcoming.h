@@ -46,7 +46,7 @@ class Upcoming : public Lookahead {
     if (next.b != rows.b || !next.first_query) {
       add_keys(next.b, kv_head, 0, p_.keys, p_.kv_head(next.first_head + next.heads - 1) + 1 - kv_head);
     }
-    if (p_.bias && p_.summary(rows.b, rows.first_head, rows.block()).strong_reach != 0.f) add_bias(next, 0, p_.keys);
+    if (has_strong_bias(rows)) add_bias(next, 0, p_.keys);
     const bool is_masked = p_.plan && *p_.plan.tiles(rows.b, rows.first_head, rows.block()) != kFull;
     spread_over(rows.count() * (p_.keys + 1) * (is_masked ? 2 : 3) / 3);
   }
@@ -55,9 +55,8 @@ class Upcoming : public Lookahead {
   void after_block(const Rows& rows, const Rows& next) {
     clear();
     add_queries(next);
-    if (p_.bias && p_.summary(rows.b, rows.first_head, rows.block()).strong_reach != 0.f) add_bias(next, 0, p_.keys);
-    const bool ends_head = next.b != rows.b || p_.kv_head(next.first_head) != p_.kv_head(rows.first_head);
-    if (ends_head && p_.keys <= kShort) add_keys(next.b, p_.kv_head(next.first_head), 0, p_.keys);
+    if (has_strong_bias(rows)) add_bias(next, 0, p_.keys);
+    add_next_head(rows, next);
     if (!p_.plan) return spread_over(rows.queries * p_.keys, false);
     const uint8_t* const tiles = p_.plan.tiles(rows.b, rows.first_head, rows.block());
     const int64_t count = ceil_div(p_.keys, kBlock), keys = std::accumulate(tiles, tiles + count, int64_t{}) * kBlock / kFull;
@@ -71,8 +70,27 @@ class Upcoming : public Lookahead {
     spread_over(rows.queries * std::min(keys, p_.keys), false);
   }
 
+  // While the first block of a long head meets a step's keys, none of which has been read before.
+  void after_new_step(const Rows& rows, const Rows& next, KeyWalk& walk) {
+    if (p_.keys <= kShort || has_strong_bias(rows)) return;
+    clear();
+    if (walk.upcoming() < p_.keys) {
+      add_keys(rows.b, p_.kv_head(rows.first_head), walk.upcoming(), kStep);
+    } else {
+      add_queries(next), add_next_head(rows, next);
+    }
+    spread_over(rows.queries * walk.count, false);
+  }
+
  private:
   static constexpr int64_t kShort = 256, kNarrow = 1024;
+
+  bool has_strong_bias(const Rows& rows) const { return p_.bias && p_.summary(rows.b, rows.first_head, rows.block()).strong_reach != 0.f; }
+
+  void add_next_head(const Rows& rows, const Rows& next) {
+    const int64_t kv_head = p_.kv_head(next.first_head);
+    if (next.b != rows.b || kv_head != p_.kv_head(rows.first_head)) add_keys(next.b, kv_head, 0, p_.keys <= kShort ? p_.keys : kStep);
+  }
 
   ATTNPASS_INLINE void add_rows(const Rows& rows, const Strided& tensor, int64_t column, int64_t size) {
     const int64_t first = rows.offset(tensor) + column;
