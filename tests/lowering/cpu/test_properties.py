@@ -130,7 +130,7 @@ def random_case(seed, paired=False, long=False, short=False, many=False):
     if short:
         group, queries = rng.randint(1, 9), rng.randint(1, rng.choice([4, 24, 70]))
         keys = rng.randint(1, rng.choice([8, 64, 300]))
-        size, value_size = (rng.choice([16, 32, 48, 80, 144, 272]) for _ in range(2))
+        size, value_size = (rng.choice([16, 32, 48, 80, 96, 144, 272]) for _ in range(2))
         dtype = rng.choice([torch.float32, torch.bfloat16, torch.float16])
     if many:
         batch, kv_heads, group = rng.randint(4, 7), rng.randint(7, 13), rng.choice([1, 1, 3])

@@ -123,6 +123,11 @@ void typed_sums(const Over& over, RowList from, int64_t width, RowList to, bool 
     const int64_t end = width & -(Vecs * kLanes);
     if (d < end) sum_columns<Vecs, Element>(over, from, d, end, to, adds, ahead), d = end;
   };
+  // One row of floats waits for memory, which a second pass for the last columns would leave idle.
+  if constexpr (Over::kTile == 1 && std::is_same_v<Element, float>) {
+    if (width == 5 * kLanes) return sum_columns<5, Element>(over, from, 0, width, to, adds, ahead);
+    if (width == 6 * kLanes) return sum_columns<6, Element>(over, from, 0, width, to, adds, ahead);
+  }
   take.template operator()<kWide>();
   if constexpr (kWide > 4) take.template operator()<4>();
   take.template operator()<2>(), take.template operator()<1>();
