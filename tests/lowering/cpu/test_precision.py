@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from attnpass.lowering.cpu import ops
+from attnpass.lowering.cpu import build, ops
 from attnpass.lowering.planned import Flag
 from attnpass.masks.program import Opcode
 from tests.harness import with_gradients
@@ -149,6 +149,16 @@ def test_equal_weights_give_a_constant_back_exactly(group, queries):
     for keys in range(1, 220):
         problem = q, kv[:, :, :keys], kv[:, :, :keys], None, None, None, None, 0.125, 0.0, None, 0.0
         assert ops.attend(*problem, Flag.MERGED_STATISTICS.value)[0].eq(3.5).all(), keys
+
+
+@pytest.mark.skipif("-DATTNPASS_EMULATE_PAIRS" not in build.compiler_flags(), reason="test_build.py runs it with pairs")
+@pytest.mark.parametrize(("rows", "keys", "rounds"), [(4, 9, True), (4, 900, True), (4, 8, False), (2, 900, False)])
+def test_groups_round_their_weights_only_for_inference_with_enough_rows_and_keys(rows, keys, rounds):
+    q, k, v = (torch.randn(1, 6, n, 64).bfloat16() for n in (rows, keys, keys))
+    problem = q, k, v, None, None, None, None, 0.125, 0.0, None, 0.0
+    exact = ops.attend(*problem, 0)[0]
+    assert torch.equal(ops.attend(*problem, Flag.MERGED_STATISTICS.value)[0], exact) != rounds
+    assert torch.equal(ops.attend_differentiable(*problem, Flag.MERGED_STATISTICS.value)[0], exact)
 
 
 def test_only_inference_gives_sdpa_rough_sums():
